@@ -1,0 +1,3 @@
+from redkiln.cli import main
+
+main()

@@ -1,0 +1,43 @@
+"""The `redkiln` command. Each command imports what it needs when it runs, so the rest start fast."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from redkiln.errors import Error
+from redkiln.version import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"redkiln {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    debug: Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Compile ONNX models into fused kernels, and run them on AMD GPUs, NVIDIA GPUs or the CPU."""
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    # --debug may stand anywhere among our own arguments, which end at "--".
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    debug = "--debug" in arguments[:end]
+    arguments = [word for word in arguments[:end] if word != "--debug"] + arguments[end:]
+    try:
+        app(arguments, prog_name="redkiln")
+    except Exception as error:
+        if debug:
+            raise
+        if isinstance(error, (Error, OSError)):
+            sys.exit(f"redkiln: error: {error}")
+        sys.exit(f"redkiln: internal error: {error!r}. Please report it, with the output of --debug.")

@@ -1,0 +1,63 @@
+"""Every environment variable that redkiln reads for itself. Each is read when it is used."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import platformdirs
+
+from redkiln.errors import InputError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    variable: str
+    meaning: str
+    parse: Callable[[str], T]
+    default: Callable[[], T]
+
+    def get(self) -> T:
+        text = os.environ.get(self.variable, "").strip()
+        if not text:
+            return self.default()
+        try:
+            return self.parse(text)
+        except ValueError as error:
+            raise InputError(f"{self.variable}={text!r} is not valid: {error}. Correct or unset it.") from None
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError("expected a whole number of at least 1")
+    return int(text)
+
+
+def _switch(text: str) -> bool:
+    if text.lower() in ("1", "on", "true", "yes"):
+        return True
+    if text.lower() in ("0", "off", "false", "no"):
+        return False
+    raise ValueError("expected 1 or 0")
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+CACHE_DIR = Setting(
+    "REDKILN_CACHE_DIR", "Where compiled models are kept", _path, lambda: platformdirs.user_cache_path("redkiln")
+)
+CONFIG_DIR = Setting(
+    "REDKILN_CONFIG_DIR", "Where settings are kept", _path, lambda: platformdirs.user_config_path("redkiln")
+)
+WORKERS = Setting("REDKILN_WORKERS", "Compiler processes", _count, lambda: min(_usable_cores(), 16))
+THREADS = Setting("REDKILN_THREADS", "Threads of the cpu device", _count, _usable_cores)
+GRAPHS = Setting("REDKILN_GRAPHS", "Replay graphs; 0 launches each kernel directly", _switch, lambda: True)
