@@ -1,0 +1,23 @@
+"""Plans: everything that a run needs, as plain data."""
+
+from redkiln.plan.model import (
+    Binary,
+    Buffer,
+    If,
+    Launch,
+    Loop,
+    Packing,
+    Plan,
+    Pointer,
+    Port,
+    ReadBack,
+    Segment,
+    Signature,
+    Step,
+    Tensor,
+)
+
+__all__ = [
+    "Binary", "Buffer", "If", "Launch", "Loop", "Packing", "Plan", "Pointer", "Port", "ReadBack", "Segment",
+    "Signature", "Step", "Tensor",
+]  # fmt: skip
