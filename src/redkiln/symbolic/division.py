@@ -124,7 +124,7 @@ def mod(value: Dim, divisor: Dim) -> Dim:
 
 
 def recombine(value: Dim) -> Dim:
-    """Undo a split into digits: `d * (x // d) + x % d` is `x`, and `d * (x // d % n) + x % d` is `x % (d * n)`."""
+    """Undo a split into digits: `d * (x // d) + x % d` is `x`, and likewise for inner digits."""
     if isinstance(value, int) or len(value.terms) < 2:
         return value
     groups = expr.by_index(value)
