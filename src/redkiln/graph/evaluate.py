@@ -1,0 +1,31 @@
+"""The reference evaluator. It serves folding, tests and comparisons, and never runs a user's model."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from redkiln import symbolic
+from redkiln.graph.ir import INPUT, Node, ancestors
+
+
+def evaluate(
+    roots: Iterable[Node], inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]
+) -> dict[Node, np.ndarray]:
+    """The values of `roots` and of all that they depend on."""
+    values: dict[Node, np.ndarray] = {}
+    for node in ancestors(roots):
+        if node.op is INPUT:
+            values[node] = inputs[node.attrs["name"]]
+            continue
+        attrs = {name: _numbers(value, sizes) for name, value in node.attrs.items()}
+        with np.errstate(all="ignore"):
+            result = node.op.evaluate(*(values[x] for x in node.inputs), **attrs)
+            values[node] = np.asarray(result).astype(node.dtype, copy=False)
+    return values
+
+
+def _numbers(value: Any, sizes: Mapping[str, int]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_numbers(item, sizes) for item in value)
+    return symbolic.evaluate(value, sizes) if isinstance(value, symbolic.Expr) else value
