@@ -1,0 +1,36 @@
+"""The kernel language: Python that builds kernel IR. The templates are written in it."""
+
+from redkiln.language.builder import Builder
+from redkiln.language.control import steps, unroll
+from redkiln.language.indices import below, index, within
+from redkiln.language.memory import Array, buffer_parameter, reuse_shared, shared
+from redkiln.language.threads import (
+    ballot,
+    barrier,
+    block_id,
+    block_size,
+    commit_copies,
+    dot,
+    fence,
+    grid_size,
+    mma,
+    release_successors,
+    schedule_fence,
+    shuffle,
+    shuffle_xor,
+    target,
+    thread_id,
+    wait_copies,
+    wait_for_predecessors,
+    wave_reduce,
+)
+from redkiln.language.tracing import function
+from redkiln.language.values import Value, as_value, constant, pack, splat, where
+
+__all__ = [
+    "Array", "Builder", "Value", "as_value", "ballot", "barrier", "below", "block_id", "block_size",
+    "buffer_parameter", "commit_copies", "constant", "dot", "fence", "function", "grid_size", "index", "mma",
+    "pack", "release_successors", "reuse_shared", "schedule_fence", "shared", "shuffle", "shuffle_xor", "splat",
+    "steps", "target", "thread_id", "unroll", "wait_copies", "wait_for_predecessors", "wave_reduce", "where",
+    "within",
+]  # fmt: skip
