@@ -130,7 +130,7 @@ def _run_if(statement: Statement, names: Variables) -> None:
         _run(body, names)
         ends.append(_pick(statement, names))
         # An arm that has not returned yet needs a result too. Any will do: it is replaced later.
-        for end, other in itertools.permutations(ends):
+        for end, other in itertools.permutations(ends, 2):
             if RESULT in other and RESULT not in end:
                 end[RESULT] = control.map_tree(lambda _: 0, RESULT, other[RESULT])
         return ends[-1]
