@@ -58,6 +58,13 @@ CACHE_DIR = Setting(
 CONFIG_DIR = Setting(
     "REDKILN_CONFIG_DIR", "Where settings are kept", _path, lambda: platformdirs.user_config_path("redkiln")
 )
+SYSTEM_ROOT = Setting(
+    "REDKILN_SYSTEM_ROOT", "The tree whose sys, dev and opt `doctor` and `rocm` examine", _path, lambda: Path("/")
+)
 WORKERS = Setting("REDKILN_WORKERS", "Compiler processes", _count, lambda: min(_usable_cores(), 16))
 THREADS = Setting("REDKILN_THREADS", "Threads of the cpu device", _count, _usable_cores)
 GRAPHS = Setting("REDKILN_GRAPHS", "Replay graphs; 0 launches each kernel directly", _switch, lambda: True)
+PANEL_PASSWORD = Setting("REDKILN_PANEL_PASSWORD", "The password of `redkiln panel`", str, str)
+HIP_LIBRARY: Setting[Path | None] = Setting(
+    "REDKILN_HIP_LIBRARY", "The libamdhip64 to load, instead of searching for one", _path, lambda: None
+)

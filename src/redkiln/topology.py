@@ -114,3 +114,28 @@ def reported_chip(gpu: Gpu, environ: Mapping[str, str] = os.environ) -> str:
     """The chip that the ROCm runtime reports for this GPU. Raises InputError for a malformed override."""
     variable = override_variable(gpu, environ)
     return parse_override(environ[variable], variable) if variable else gpu.chip
+
+
+def _select(found: list[Gpu], listing: str) -> list[Gpu]:
+    names = {str(index): gpu for index, gpu in enumerate(found)}
+    names |= {f"gpu-{gpu.unique_id:016x}": gpu for gpu in found if gpu.unique_id}
+    chosen: list[Gpu] = []
+    for entry in listing.lower().split(","):
+        gpu = names.get(entry.strip())
+        if gpu is None or gpu in chosen:  # a bad entry ends the list
+            break
+        chosen.append(gpu)
+    return chosen
+
+
+def filters(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The variables in force that hide or reorder GPUs, in the order in which they act."""
+    hip = [name for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if environ.get(name)][:1]
+    return {name: environ[name] for name in ("ROCR_VISIBLE_DEVICES", *hip) if name in environ}
+
+
+def visible(found: list[Gpu], environ: Mapping[str, str] = os.environ) -> list[Gpu]:
+    """The GPUs that HIP shows, in its order."""
+    for listing in filters(environ).values():
+        found = _select(found, listing)
+    return found

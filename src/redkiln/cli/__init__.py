@@ -5,10 +5,13 @@ from typing import Annotated
 
 import typer
 
+from redkiln.cli import panel, rocm
 from redkiln.errors import Error
 from redkiln.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(rocm.app, name="rocm")
+app.command()(panel.panel)
 
 
 def _show_version(wanted: bool) -> None:

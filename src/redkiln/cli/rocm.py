@@ -1,0 +1,174 @@
+"""`redkiln rocm`: MIOpen's settings and profiles."""
+
+import json
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from redkiln.cli import rocm_db
+from redkiln.cli.rocm_text import say, show_tables, tables_as_data
+from redkiln.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, help="Set up MIOpen and ROCm for any program, such as PyTorch.")
+app.add_typer(rocm_db.app, name="db")
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Shell(StrEnum):
+    SH = "sh"
+    FISH = "fish"
+    POWERSHELL = "powershell"
+    SYSTEMD = "systemd"
+    COMPOSE = "compose"
+
+
+@app.command()
+def info(as_json: Json = False) -> None:
+    """Show ROCm's versions, the GPUs and MIOpen's databases."""
+    from redkiln.rocm import environment, report
+
+    tables = report.information(environment())
+    if as_json:
+        print(json.dumps(tables_as_data(tables), indent=2))
+    else:
+        show_tables(tables)
+
+
+@app.command()
+def show(
+    words: Annotated[list[str] | None, typer.Argument(help="Search the catalogue for these words.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Show the whole catalogue.")] = False,
+    unavailable: Annotated[
+        bool, typer.Option("--unavailable", help="Show the solvers that cannot apply under the profile.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show the saved settings, or the catalogue."""
+    from redkiln.rocm import actions, listing, store
+
+    config = store.load()
+    say(*actions.notices(config), error=True)
+    chosen = listing.select(config, " ".join(words or []), everything=everything, unavailable=unavailable)
+    if as_json:
+        print(json.dumps(listing.as_data(chosen, config), indent=2))
+    else:
+        say(*listing.as_lines(chosen, config, detailed=bool(words or everything)))
+
+
+@app.command("set")
+def set_(assignments: Annotated[list[str], typer.Argument(metavar="NAME=VALUE...")]) -> None:
+    """Check values as MIOpen parses them, and save them."""
+    from redkiln.rocm import actions
+
+    values = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"{assignment!r} has no value. Write NAME=VALUE, as in MIOPEN_FIND_MODE=FAST.")
+        values[name] = value
+    say(*actions.change(values))
+
+
+@app.command()
+def unset(names: Annotated[list[str], typer.Argument(metavar="NAME...")]) -> None:
+    """Leave these variables to MIOpen again."""
+    from redkiln.rocm import actions
+
+    say(*actions.change(dict.fromkeys(names)))
+
+
+@app.command()
+def reset() -> None:
+    """Return to the defaults, keeping the profile."""
+    from redkiln.rocm import actions
+
+    say(*actions.reset())
+
+
+@app.command()
+def clear() -> None:
+    """Forget every setting and the profile, so that nothing is exported."""
+    from redkiln.rocm import actions
+
+    say(*actions.clear())
+
+
+@app.command()
+def profile(
+    name: Annotated[str, typer.Argument(help="RDNA2, RDNA3, RDNA4, CDNA, Vega or auto.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the changes, and save none.")] = False,
+) -> None:
+    """Fit the settings to a generation of chips."""
+    from redkiln.rocm import actions
+
+    say(*actions.choose_profile(name, save=not dry_run))
+    say("Nothing was saved." if dry_run else "For each solver's reason: redkiln rocm show --unavailable")
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, typer.Argument(help="SD.Next's rocm.json, or a file from `export`.")],
+    root: Annotated[Path | None, typer.Option(help="SD.Next's folder, for {ROOT}.")] = None,
+    venv: Annotated[
+        Path | None, typer.Option(help="SD.Next's Python environment, for {VIRTUAL_ENV}.")
+    ] = None,
+) -> None:
+    """Take the known values from a file, and report the rest."""
+    from redkiln.rocm import actions
+
+    say(*actions.import_file(file, root, venv))
+
+
+@app.command()
+def export(file: Annotated[Path | None, typer.Argument(help="Standard output by default.")] = None) -> None:
+    """Write the settings as JSON that `import` reads."""
+    from dataclasses import replace
+
+    from redkiln.files import atomic_write
+    from redkiln.rocm import actions, store
+
+    config = store.load()
+    say(*actions.notices(config), error=True)
+    text = store.dumps(replace(config, foreign={}))
+    if file is None:
+        sys.stdout.write(text)
+    elif not file.parent.is_dir():
+        raise InputError(f"The folder {file.parent} does not exist. Create it, or choose another.")
+    else:
+        with atomic_write(file) as output:
+            output.write(text.encode())
+
+
+@app.command()
+def env(shell: Annotated[Shell, typer.Option(case_sensitive=False, help="The syntax.")] = Shell.SH) -> None:
+    """Print lines that set the saved variables, as for: eval "$(redkiln rocm env)"."""
+    from redkiln.rocm import actions, launch, store
+
+    config = store.load()
+    say(*actions.notices(config), error=True)
+    sys.stdout.write(launch.script(config.values, shell))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
+    """Run a command with the saved settings in its environment."""
+    from redkiln.rocm import actions, launch, store
+
+    config = store.load()
+    say(*actions.notices(config), error=True)
+    for name, value in config.values.items():
+        if os.environ.get(name, value) != value:
+            say(f"redkiln: the saved {name}={value} replaces {os.environ[name]!r}.", error=True)
+    try:
+        launch.become(command, {**os.environ, **config.values})
+    except (OSError, ValueError) as error:
+        say(
+            f"redkiln: error: cannot run {command[0]!r}: {getattr(error, 'strerror', 'no name')}.", error=True
+        )
+        # The statuses that a shell gives.
+        raise typer.Exit(126 if isinstance(error, PermissionError) else 127) from None

@@ -1,0 +1,39 @@
+"""Plain lines for `rocm` and `doctor`. They are never wrapped or cut, so names and paths can be copied."""
+
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from redkiln.rocm.report import Table
+
+
+def _visible(text: str) -> str:
+    # A file's name or content must not steer the terminal.
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def say(*lines: str, error: bool = False) -> None:
+    for line in lines:
+        print(line if line.isprintable() else _visible(line), file=sys.stderr if error else sys.stdout)
+
+
+def show_tables(tables: Iterable["Table"]) -> None:
+    for index, table in enumerate(tables):
+        say(*[""] * bool(index), table.title)
+        if not table.rows:
+            say(f"  {table.empty}")
+            continue
+        rows = [[str(cell) for cell in row] for row in (table.columns, *table.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        say(*("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def tables_as_data(tables: Iterable["Table"]) -> dict[str, list[dict[str, str | int]]]:
+    def key(title: str) -> str:
+        return title.lower().replace(" ", "_")
+
+    return {
+        key(table.title): [dict(zip(map(key, table.columns), row, strict=True)) for row in table.rows]
+        for table in tables
+    }

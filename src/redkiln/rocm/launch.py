@@ -1,0 +1,101 @@
+"""Getting the saved settings into a process: this one, a child, or a shell."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from redkiln.rocm import store
+
+
+def environment() -> dict[str, str]:
+    """This process's environment with the saved settings laid over it, as for `subprocess.run(env=...)`."""
+    return {**os.environ, **store.load().values}
+
+
+def _miopen_loaded() -> bool:
+    if sys.platform == "win32":
+        import ctypes
+
+        return bool(ctypes.windll.kernel32.GetModuleHandleW("MIOpen.dll"))
+    maps = Path("/proc/self/maps")
+    return maps.exists() and re.search(rb"/libMIOpen(-\w+)?\.so", maps.read_bytes()) is not None
+
+
+def apply() -> dict[str, str]:
+    """Put the saved settings into `os.environ`, and return them. Call it before `import torch`."""
+    saved = dict(store.load().values)
+    late = [name for name, value in saved.items() if os.environ.get(name) != value]
+    if late and _miopen_loaded():
+        warnings.warn(
+            "MIOpen is already loaded and reads each variable only once, so it may ignore "
+            f"{', '.join(late)}. Call redkiln.rocm.apply() before importing torch, "
+            "or start the program with `redkiln rocm run`.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    os.environ.update(saved)
+    return saved
+
+
+def become(command: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
+    """Replace this process with `command`, so that signals and the exit status need no forwarding."""
+    if sys.platform == "win32":
+        # There, exec returns to the shell at once. The console sends Ctrl-C to the child itself.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        sys.exit(subprocess.call(command, env=environ))
+    # Python ignores these two, and the command would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    os.execvpe(command[0], list(command), environ)
+
+
+def _escape(special: str, replacement: str, text: str) -> str:
+    return re.sub(f"[{re.escape(special)}]", replacement, text)
+
+
+def _sh(name: str, value: str) -> str:
+    return f"export {name}={shlex.quote(value)}"
+
+
+def _fish(name: str, value: str) -> str:
+    return "set -gx {} '{}'".format(name, _escape("\\'", r"\\\g<0>", value))
+
+
+def _powershell(name: str, value: str) -> str:
+    # Typographic quotes end a string too.
+    return "$env:{} = '{}'".format(name, _escape("'\u2018\u2019\u201a\u201b", r"\g<0>\g<0>", value))
+
+
+def _systemd(name: str, value: str) -> str:
+    return 'Environment="{}={}"'.format(name, _escape('\\"', r"\\\g<0>", value).replace("%", "%%"))
+
+
+def _compose(name: str, value: str) -> str:
+    quoted = json.dumps(value.replace("$", "$$"), ensure_ascii=False)
+    # YAML takes these two for line breaks.
+    return f"  {name}: " + quoted.replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
+
+
+SHELLS: dict[str, Callable[[str, str], str]] = {
+    "sh": _sh,
+    "fish": _fish,
+    "powershell": _powershell,
+    "systemd": _systemd,
+    "compose": _compose,
+}
+
+
+def script(saved: Mapping[str, str], shell: str) -> str:
+    """Lines that set `saved` in one of SHELLS."""
+    lines = [SHELLS[shell](name, value) for name, value in sorted(saved.items())]
+    if shell == "compose":
+        lines.insert(0, "environment:" if lines else "environment: {}")
+    return "".join(f"{line}\n" for line in lines)

@@ -1,0 +1,259 @@
+"""Every button, pressed in headless Chromium against the real `redkiln panel`."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from rocm.machine import FIND_LINES, USER_FIND, Machine
+
+from redkiln.rocm import actions, catalogue
+
+pytestmark = pytest.mark.ci
+expect.set_options(timeout=60_000)
+
+FFT = "MIOPEN_DEBUG_CONV_FFT"
+INVERTED = "MIOPEN_DEBUG_CONV_IMPLICIT_GEMM_HIP_GROUP_BWD_XDLOPS"
+MARKUP = "<img src=x onerror=alert(1)> **a** ${1+1} {{value}} \"'&amp;"
+HOST_APP = """
+import gradio as gr, redkiln.panel
+with gr.Blocks(analytics_enabled=False) as app:
+    with gr.Tab("Own"):
+        gr.Markdown("The host's own tab")
+    with gr.Tab("ROCm"):
+        redkiln.panel.section()
+app.launch(server_name="127.0.0.1", ssr_mode=False, theme=gr.themes.Base(font=["serif"], font_mono=["serif"]))
+"""
+
+
+@contextmanager
+def serving(*arguments):
+    with subprocess.Popen([sys.executable, "-u", *arguments], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield next(found[0] for line in server.stdout if (found := re.search(r"http://\S+", line)))
+        finally:
+            server.terminate()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "These tests need chromium on PATH."
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture(scope="module")
+def site(browser, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        machine = Machine(tmp_path_factory.mktemp("site"), monkeypatch)
+        machine.setenv(GRADIO_TEMP_DIR=machine.home / "uploads")
+        with serving("-m", "redkiln", "panel", "--port", "0") as url:
+            yield machine, url
+
+
+@pytest.fixture
+def machine(site):
+    machine = site[0]
+    for folder in machine.root, machine.home:
+        shutil.rmtree(folder)
+        folder.mkdir()
+    return machine
+
+
+@pytest.fixture
+def page(browser, site, machine):
+    with browser.new_context() as context:
+        page, faults = context.new_page(), []
+        page.set_default_timeout(60_000)
+        page.on("pageerror", faults.append)
+        page.on("request", lambda sent: faults.append(sent) if not sent.url.startswith(site[1]) else None)
+        page.goto(site[1])
+        expect(page.locator("#rk-summary")).to_contain_text("Profile: none")
+        yield page
+        assert faults == []
+
+
+def press(page, name, answer=None):
+    page.get_by_role("button", name=name, exact=True).click()
+    if answer:
+        expect(page.locator("#rk-status")).to_contain_text(answer)
+
+
+def tab(page, name):
+    page.get_by_role("tab", name=name, exact=True).click()
+
+
+def row(page, name):
+    return page.locator(f"#rk-{name}")
+
+
+def test_settings_are_saved_by_dropdowns_apply_defaults_and_clear(page, machine):
+    row(page, "MIOPEN_TUNING_PATIENCE").get_by_role("textbox").fill("lots")
+    row(page, "MIOPEN_FIND_MODE").locator("input").click()
+    page.get_by_role("option", name="3 - HYBRID").click()
+    expect(row(page, "MIOPEN_FIND_MODE").locator(".rk-mark")).to_be_visible()
+    assert machine.saved() == {"MIOPEN_FIND_MODE": "3"}
+
+    row(page, "MIOPEN_SEARCH_CUTOFF").get_by_label("On", exact=True).check()
+    tab(page, "Solvers")
+    row(page, FFT).get_by_label("Off").check()
+    row(page, INVERTED).get_by_label("Off").check()
+    press(page, "Apply", "MIOPEN_TUNING_PATIENCE='lots' is not valid")
+    assert machine.saved() == {"MIOPEN_FIND_MODE": "3"}
+
+    actions.change({"MIOPEN_LOG_LEVEL": "5", "MIOPEN_DEBUG_CONV_GEMM": "0"})  # meanwhile, in a terminal
+    tab(page, "General")
+    row(page, "MIOPEN_TUNING_PATIENCE").get_by_role("textbox").fill("0x10")
+    press(page, "Apply", "unset -> 16")
+    assert machine.saved() == {
+        "MIOPEN_FIND_MODE": "3",
+        "MIOPEN_LOG_LEVEL": "5",
+        "MIOPEN_DEBUG_CONV_GEMM": "0",
+        "MIOPEN_TUNING_PATIENCE": "16",
+        "MIOPEN_SEARCH_CUTOFF": "1",
+        FFT: "0",
+        INVERTED: "1",
+    }
+
+    page.reload()
+    expect(row(page, "MIOPEN_TUNING_PATIENCE").get_by_role("textbox")).to_have_value("16")
+    row(page, "MIOPEN_TUNING_PATIENCE").get_by_role("textbox").fill("")
+    tab(page, "Solvers")
+    expect(row(page, INVERTED).get_by_label("Off")).to_be_checked()
+    row(page, FFT).get_by_label("Unset").check()
+    press(page, "Apply", "0 (off) -> unset")
+    assert not {FFT, "MIOPEN_TUNING_PATIENCE"} & machine.saved().keys()
+
+    press(page, "RDNA4", "Profile RDNA4")
+    row(page, FFT).get_by_label("On", exact=True).check()
+    press(page, "Defaults", "3 (HYBRID) -> 2 (FAST)")
+    assert machine.saved() == {"MIOPEN_FIND_MODE": "2"}
+    for name in FFT, INVERTED:
+        expect(row(page, name).get_by_label("Unset")).to_be_checked()
+    press(page, "Clear", "RDNA4 -> none")
+    assert machine.saved() == {}
+    expect(page.locator(".rk-mark")).to_have_count(0)
+
+
+def test_profiles_strike_through_what_cannot_apply_and_search_narrows(page, machine):
+    tab(page, "Solvers")
+    row(page, FFT).get_by_label("Off").check()
+    assembly = row(page, "MIOPEN_DEBUG_CONV_DIRECT_ASM_3X3U")
+    for profile in catalogue.GENERATIONS:
+        press(page, profile, f"Profile {profile}")
+        assert json.loads(machine.settings.read_text())["profile"] == profile
+        expect(assembly.locator("s")).to_have_count(int(profile.startswith("RDNA")))
+    assert machine.saved() == {FFT: "0"}
+    press(page, "Auto", "No AMD GPU was detected")
+    machine.add_gpu(1, 110001)
+    press(page, "Auto", "Profile RDNA3, for gfx1101")
+    expect(assembly).to_contain_text("but not on gfx1101")
+    expect(assembly.locator(".rk-label")).to_have_attribute("title", re.compile("ConvAsm3x3U.*FP32"))
+
+    page.get_by_placeholder("Search settings").fill("fury")
+    expect(page.locator(".rk-row:visible")).to_have_count(2)
+    page.get_by_placeholder("Search settings").fill("")
+    expect(page.locator(".rk-row:visible")).to_have_count(len(catalogue.solvers()))
+    expect(page.get_by_role("link", name="MIOpen's reference")).to_have_attribute(
+        "href", catalogue.REFERENCE_URL
+    )
+
+
+def test_databases_are_listed_browsed_deleted_and_restored_with_names_as_text(page, machine):
+    expect(page.locator("#rk-notice")).to_contain_text("ROCm was not found")
+    press(page, "Delete", "There is no user database")
+    machine.write("opt/rocm/.info/version", "6.4.1")
+    database = machine.write(
+        machine.home / MARKUP / USER_FIND, f"{FIND_LINES}{MARKUP.replace('=', ' ')}=<b>:1\n"
+    )
+    row(page, "MIOPEN_USER_DB_PATH").get_by_role("textbox").fill(str(database.parent))
+    press(page, "Apply", MARKUP)
+    press(page, "Refresh Info", "read again")
+    expect(page.locator("#rk-notice")).to_have_text("")
+    tab(page, "Information")
+    expect(page.locator("#rk-information")).to_contain_text("6.4.1")
+    expect(page.locator("#rk-information")).to_contain_text(str(database))
+
+    tab(page, "Databases")
+    press(page, "Show records")
+    expect(page.locator("#rk-records")).to_contain_text("ConvWinoFuryRxS<2-3>: 9.25 ms")
+    expect(page.locator("#rk-records")).to_contain_text("<b>: 1")
+    page.get_by_label("Only the naive solver ran").check()
+    expect(page.locator("#rk-records")).to_contain_text("1 of 3 records")
+
+    press(page, "Delete")
+    expect(page.locator("#rk-question")).to_contain_text(str(database))
+    expect(page.locator("img[src=x]")).to_have_count(0)
+    press(page, "Cancel", "Nothing was deleted")
+    assert database.exists()
+    press(page, "Delete")
+    expect(page.locator("#rk-question")).to_be_visible()
+    unlisted = machine.write(database.with_name("gfx1030_30.ukdb"))
+    press(page, "Delete these files", "Deleted.")
+    assert list(database.parent.iterdir()) == [unlisted]
+    press(page, "Restore", "Restored")
+    assert database.read_text().startswith(FIND_LINES)
+
+
+def test_import_export_and_a_damaged_file(page, machine):
+    document = {"MIOPEN_FIND_MODE": "2 - FAST", "MIOPEN_USER_DB_PATH": "{ROOT}\\db", MARKUP: "1"}
+    tab(page, "Import and export")
+    page.get_by_label("SD.Next's folder").fill("/srv/sd")
+    with page.expect_file_chooser() as chooser:
+        press(page, "Import rocm.json")
+    chooser.value.set_files(machine.write("rocm.json", json.dumps(document).encode("utf-8-sig")))
+    expect(page.locator("#rk-status")).to_contain_text(f"Not imported: {MARKUP}")
+    assert machine.saved() == {"MIOPEN_FIND_MODE": "2", "MIOPEN_USER_DB_PATH": "/srv/sd/db"}
+    expect(page.locator("#rk-script")).to_contain_text("export MIOPEN_FIND_MODE=2")
+
+    machine.settings.write_text("{")
+    page.reload()
+    expect(page.locator("#rk-status")).to_contain_text("is damaged")
+    press(page, "Clear", "rocm.damaged")
+    assert machine.saved() == {}
+
+
+def test_the_request_behind_a_button_changes_nothing_from_another_origin_or_host(page, machine):
+    with page.expect_request("**/queue/join*") as clear:
+        press(page, "Clear", "No value changes")
+    actions.change({FFT: "0"})
+
+    def repeat(**headers):
+        return page.request.post(clear.value.url, data=clear.value.post_data_json, headers=headers).status
+
+    assert [repeat(origin="http://other.test"), repeat(origin="null"), repeat(host="other.test")] == [403] * 3
+    press(page, "Refresh Info", "read again")  # Events run in order, so an accepted one would be done by now.
+    assert machine.saved() == {FFT: "0"}
+    assert repeat() == 200
+    press(page, "Apply")
+    expect(page.locator("#rk-status")).not_to_contain_text("read again")
+    assert machine.saved() == {}
+
+
+def test_the_page_works_behind_its_password(browser, machine, monkeypatch):
+    monkeypatch.setenv("REDKILN_PANEL_PASSWORD", "sesame")
+    with serving("-m", "redkiln", "panel", "--port", "0") as url:
+        with browser.new_context() as stranger:
+            assert stranger.request.get(f"{url}config").status == 401
+        with browser.new_context(http_credentials={"username": "me", "password": "sesame"}) as context:
+            assert context.request.get(f"{url}config").json()["analytics_enabled"] is False
+            page = context.new_page()
+            page.goto(url)
+            press(page, "RDNA2", "Profile RDNA2")
+    assert machine.saved() == {"MIOPEN_FIND_MODE": "2"}
+
+
+def test_the_section_works_inside_another_app(browser, machine):
+    with serving("-c", HOST_APP) as url, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(url)
+        tab(page, "ROCm")
+        tab(page, "Solvers")
+        row(page, FFT).get_by_label("Off").check()
+        press(page, "Apply", "unset -> 0 (off)")
+    assert machine.saved() == {FFT: "0"}
