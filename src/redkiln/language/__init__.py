@@ -1,5 +1,6 @@
 """The kernel language: Python that builds kernel IR. The templates are written in it."""
 
+from redkiln.language import math
 from redkiln.language.builder import Builder
 from redkiln.language.control import steps, unroll
 from redkiln.language.indices import below, index, within
@@ -29,7 +30,7 @@ from redkiln.language.values import Value, as_value, constant, pack, splat, wher
 
 __all__ = [
     "Array", "Builder", "Value", "as_value", "ballot", "barrier", "below", "block_id", "block_size",
-    "buffer_parameter", "commit_copies", "constant", "dot", "fence", "function", "grid_size", "index", "mma",
+    "buffer_parameter", "commit_copies", "constant", "dot", "fence", "function", "grid_size", "index", "math", "mma",
     "pack", "release_successors", "reuse_shared", "schedule_fence", "shared", "shuffle", "shuffle_xor", "splat",
     "steps", "target", "thread_id", "unroll", "wait_copies", "wait_for_predecessors", "wave_reduce", "where",
     "within",

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from redkiln import dtypes
 from redkiln.dtypes import BOOL, F32, FLOATS, HALVES, I32, I64, INTEGERS, UNSIGNED, DType
@@ -49,15 +51,16 @@ class Value:
     def width(self) -> int:
         return self.type.width
 
-    def to(self, dtype: DType) -> Value:
+    def to(self, dtype: DTypeLike) -> Value:
         dtype = np.dtype(dtype)
         if dtype == self.dtype:
             return self
-        if self.constant is not None and (self.constant == 0 or {self.dtype, dtype} <= {I32, I64}):
-            return constant(_wrap(int(self.constant), dtype), dtype, self.width)
+        if self.constant is not None and (self.dtype not in FLOATS or dtype not in INTEGERS):
+            with np.errstate(over="ignore"):
+                return constant(self.dtype.type(self.constant).astype(dtype).item(), dtype, self.width)
         return builder.current().pure("convert", Type(dtype, self.width), self)
 
-    def bitcast(self, dtype: DType) -> Value:
+    def bitcast(self, dtype: DTypeLike) -> Value:
         dtype = np.dtype(dtype)
         width, rest = divmod(self.width * self.dtype.itemsize, dtype.itemsize)
         if rest or BOOL in (dtype, self.dtype):
@@ -153,13 +156,11 @@ def constant(number: float, dtype: DType, width: int = 1) -> Value:
         with np.errstate(over="ignore"):
             number = float(dtype.type(number))
         stored = number if math.isfinite(number) else str(number)
-    elif number != int(number) or int(number) != _wrap(int(number), dtype):
+    elif not math.isfinite(number) or number != int(number) or int(number) != _wrap(int(number), dtype):
         raise KernelError(f"{number!r} is not a value of {dtype}. Convert the other operand with .to()")
     else:
         number = stored = bool(number) if dtype == BOOL else int(number)
-    if (
-        dtype in FLOATS and number == 0 and math.copysign(1, number) < 0
-    ):  # Equal to 0.0 as a key, but not the same.
+    if number == 0 and math.copysign(1, number) < 0:  # Equal to 0.0 as a key, but not the same.
         return unary("neg", constant(0, dtypes.working(dtype), width)).to(dtype)
     value = builder.current().pure("const", Type(dtype, width), value=stored)
     value.constant = number
@@ -202,6 +203,8 @@ def pack(parts: Sequence[Operand]) -> Value:
 
 
 def _common(a: DType, b: DType) -> DType:
+    if a == b:
+        return a
     if (a in FLOATS) != (b in FLOATS):
         return dtypes.working(a if a in FLOATS else b)
     if a in FLOATS:
@@ -214,11 +217,12 @@ def unify(*operands: Operand, arithmetic: bool = True) -> list[Value]:
     typed = [as_value(x) for x in operands if not isinstance(x, (int, float))]
     if len(typed) == len(operands) == 2 and typed[0].type == typed[1].type and typed[0].dtype not in HALVES:
         return typed
-    like = None if not typed else dtypes.working(typed[0].dtype) if arithmetic else typed[0].dtype
+    like = functools.reduce(_common, [x.dtype for x in typed]) if typed else None
+    like = dtypes.working(like) if like is not None and arithmetic else like
     items = [as_value(x, like) for x in operands]
     dtype = dtypes.working(items[0].dtype) if arithmetic else items[0].dtype
     for item in items:
-        dtype = dtype if item.dtype == dtype else _common(dtype, item.dtype)
+        dtype = _common(dtype, item.dtype)
     width = max(item.width for item in items)
     return [splat(item.to(dtype), width) for item in items]
 
