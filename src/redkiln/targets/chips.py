@@ -45,6 +45,7 @@ def _nvidia(version: int, units: int, shared: int) -> Target:
         async_copy=ampere,
         matrix_load=ampere,
         early_launch=version >= 90,
+        ptx_version={100: 86, 103: 88, 120: 87, 121: 88}.get(version, 78),
     )
 
 
@@ -54,8 +55,9 @@ def portable(target: Target) -> Target:
     return replace(target, name=name, shared_bytes=shared, async_copy=False, early_launch=False)
 
 
-def _cpu(name: str, processor: str, vector_bytes: int, registers: int) -> Target:
-    return Target(name, "cpu", processor, "cpu", 8, vector_bytes=vector_bytes, registers=registers)
+def _cpu(name: str, vector_bytes: int, registers: int, **others: Any) -> Target:
+    processor, family = ("generic", name) if name == "aarch64" else (name, "x86_64")
+    return Target(name, "cpu", processor, family, 8, vector_bytes=vector_bytes, registers=registers, **others)
 
 
 _LARGE_FILE = {"registers_per_unit": 96 * KB}
@@ -86,8 +88,8 @@ CHIPS = [
     _nvidia(103, 160, 227),
     _nvidia(120, 84, 99),
     _nvidia(121, 48, 99),
-    _cpu("x86-64-v2", "x86-64-v2", 16, 16),
-    _cpu("x86-64-v3", "x86-64-v3", 32, 16),
-    _cpu("x86-64-v4", "x86-64-v4", 64, 32),
-    _cpu("aarch64", "generic", 16, 32),
+    _cpu("x86-64-v2", 16, 16, half_conversions=False),
+    _cpu("x86-64-v3", 32, 16),
+    _cpu("x86-64-v4", 64, 32),
+    _cpu("aarch64", 16, 32),
 ]

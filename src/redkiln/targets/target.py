@@ -22,6 +22,8 @@ class Target:
     async_copy: bool = False  # from a buffer straight to shared memory
     matrix_load: bool = False  # 8x8 tiles from shared memory, plain or transposed
     early_launch: bool = False  # a kernel may start before its predecessor ends
+    half_conversions: bool = True  # instructions between fp16 and fp32
+    ptx_version: int = 0  # ten times the version of PTX to write
     simulated: bool = False
 
     @property

@@ -1,0 +1,49 @@
+"""The LLVM backend: kernel IR becomes LLVM IR as text, which llvmlite compiles in worker processes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import llvmlite
+
+from redkiln.backends.elf import link_code_object
+from redkiln.backends.interface import Backend, Source, symbol_of
+from redkiln.backends.llvm.amdgcn import Amdgcn
+from redkiln.backends.llvm.dialect import Dialect
+from redkiln.backends.llvm.emitter import emit_module
+from redkiln.backends.llvm.host import Host
+from redkiln.backends.llvm.nvptx import Nvptx
+from redkiln.backends.workers import Workers
+from redkiln.kernel_ir import Kernel
+from redkiln.targets import Target
+
+_DIALECTS: dict[str, type[Dialect]] = {"amd": Amdgcn, "nvidia": Nvptx, "cpu": Host}
+_HANDLER = Path(__file__).with_name("handler.py")
+
+
+class _Llvm:
+    name = "llvm"
+
+    def version(self, target: Target) -> str:
+        return f"llvmlite {llvmlite.__version__}"
+
+    def source(self, kernel: Kernel, target: Target) -> Source:
+        dialect = _DIALECTS[target.kind](kernel, target)
+        dynamic = kernel.shared_bytes if dialect.has_dynamic_shared else 0
+        return Source(symbol_of(kernel), emit_module(dialect), ".ll", "LLVM IR", dialect.format, dynamic)
+
+    def compile(self, source: Source, target: Target, workers: Workers) -> bytes:
+        code = _run(source, target, workers, assembly=source.format == "ptx")
+        return link_code_object(code) if source.format == "hsaco" else code
+
+    def assembly(self, source: Source, target: Target) -> str:
+        with Workers() as workers:
+            return _run(source, target, workers, assembly=True).decode()
+
+
+def _run(source: Source, target: Target, workers: Workers, assembly: bool) -> bytes:
+    request = {"text": source.text, "machine": _DIALECTS[target.kind].machine(target), "assembly": assembly}
+    return workers.run(_HANDLER, request, [str(Path(llvmlite.__file__).parents[1])])
+
+
+BACKEND: Backend = _Llvm()
