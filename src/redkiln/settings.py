@@ -27,7 +27,9 @@ class Setting(Generic[T]):
         try:
             return self.parse(text)
         except ValueError as error:
-            raise InputError(f"{self.variable}={text!r} is not valid: {error}. Correct or unset it.") from None
+            raise InputError(
+                f"{self.variable}={text!r} is not valid: {error}. Correct or unset it."
+            ) from None
 
 
 def _path(text: str) -> Path:
@@ -53,13 +55,19 @@ def _usable_cores() -> int:
 
 
 CACHE_DIR = Setting(
-    "REDKILN_CACHE_DIR", "Where compiled models are kept", _path, lambda: platformdirs.user_cache_path("redkiln")
+    "REDKILN_CACHE_DIR",
+    "Where compiled models are kept",
+    _path,
+    lambda: platformdirs.user_cache_path("redkiln"),
 )
 CONFIG_DIR = Setting(
     "REDKILN_CONFIG_DIR", "Where settings are kept", _path, lambda: platformdirs.user_config_path("redkiln")
 )
 SYSTEM_ROOT = Setting(
-    "REDKILN_SYSTEM_ROOT", "The tree whose sys, dev and opt `doctor` and `rocm` examine", _path, lambda: Path("/")
+    "REDKILN_SYSTEM_ROOT",
+    "The tree whose sys, dev and opt `doctor` and `rocm` examine",
+    _path,
+    lambda: Path("/"),
 )
 WORKERS = Setting("REDKILN_WORKERS", "Compiler processes", _count, lambda: min(_usable_cores(), 16))
 THREADS = Setting("REDKILN_THREADS", "Threads of the cpu device", _count, _usable_cores)

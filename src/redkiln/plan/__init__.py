@@ -1,5 +1,6 @@
 """Plans: everything that a run needs, as plain data."""
 
+from redkiln.plan.bundle import Bundle, read_bundle
 from redkiln.plan.model import (
     Binary,
     Buffer,
@@ -18,6 +19,6 @@ from redkiln.plan.model import (
 )
 
 __all__ = [
-    "Binary", "Buffer", "If", "Launch", "Loop", "Packing", "Plan", "Pointer", "Port", "ReadBack", "Segment",
-    "Signature", "Step", "Tensor",
+    "Binary", "Buffer", "Bundle", "If", "Launch", "Loop", "Packing", "Plan", "Pointer", "Port", "ReadBack",
+    "Segment", "Signature", "Step", "Tensor", "read_bundle",
 ]  # fmt: skip

@@ -1,0 +1,149 @@
+"""A device, and everything that can be made on one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from redkiln import targets
+from redkiln.plan import Binary
+from redkiln.runtime import dlpack
+from redkiln.runtime.buffer import Buffer, as_shape, element_type, foreign_array
+from redkiln.runtime.capture import check_device_wait, check_unsafe, forbid_in_callback
+from redkiln.runtime.drivers.operations import Function
+from redkiln.runtime.errors import InvalidValueError
+from redkiln.runtime.graph import Graph
+from redkiln.runtime.lane import Context, Lane
+from redkiln.runtime.stream import Event, Stream
+from redkiln.runtime.strided import Strided
+from redkiln.runtime.work import Kernel, require
+
+_DEFAULT_STREAMS = (0, 1)  # null and legacy
+_PER_THREAD_STREAM = 2
+_MOST_LANES = 1024
+
+
+class Device:
+    """Made by `open_device`.
+
+    name           hip:0, cuda:0, cpu or sim:gfx1100
+    target         what its code is compiled for
+    chip           an AMD GPU's own name, which HSA_OVERRIDE_GFX_VERSION does not change; else None
+    compute_units  CUs, SMs or threads; None on a simulator
+    reason         why this device was chosen
+    """
+
+    def __init__(self, context: Context, reason: str = "") -> None:
+        driver = context.driver
+        self._context, self.reason = context, reason
+        self.name, self.target, self.chip = driver.name, driver.target, driver.chip
+        self.compute_units = driver.compute_units
+
+    def __str__(self) -> str:
+        details = [part for part in (self._context.driver.model, self.target) if part and part != self.name]
+        return f"{self.name} ({', '.join(details)})" if details else self.name
+
+    def __repr__(self) -> str:
+        return f"<Device {self}>"
+
+    def can_run(self, plan_target: str) -> bool:
+        return targets.runs_on(plan_target, self.target)
+
+    @property
+    def allocated_bytes(self) -> int:
+        """The device memory that redkiln's buffers and Programs hold in this process."""
+        return self._context.driver.allocated_bytes
+
+    def allocate(self, shape: int | Sequence[int], dtype: Any = np.uint8, *, pinned: bool = False) -> Buffer:
+        """A buffer with undefined content. Pinned memory is on the host, and copies with it overlap."""
+        shape, dtype = as_shape(shape), element_type(dtype)
+        check_unsafe(self._context, "allocate memory")
+        span = self._context.allocate(math.prod(shape) * dtype.itemsize, pinned)
+        return Buffer(self, span, dtype, shape, pinned=pinned)
+
+    def upload(self, array: np.ndarray) -> Buffer:
+        """A new buffer that holds a copy of `array`."""
+        array = np.asarray(array)
+        array = array.astype(element_type(array.dtype.newbyteorder("=")), copy=False)
+        check_device_wait(self._context, "upload an array", implicit=True)
+        buffer = self.allocate(array.shape, array.dtype)
+        self._context.write(buffer._span, array)
+        return buffer
+
+    def from_dlpack(self, array: Any, stream: Stream | None = None) -> Buffer:
+        """Another library's array, with no copy. `stream`, or else the caller, waits until it is ready."""
+        if not hasattr(array, "__dlpack_device__"):
+            raise InvalidValueError(f"A {type(array).__name__} does not support DLPack. Use upload().")
+        if stream is not None:
+            require(self, stream, Stream, "The stream")
+        lane = stream._lane if stream and not stream._capture else self._context.transfers
+        span, dtype, shape, strides = self._share(array, lane)
+        if lane is self._context.transfers:
+            lane.finish()
+        pinned = span.memory.on_host and not self._context.driver.shares_host_memory
+        if pinned and array.__dlpack_device__()[0] == dlpack.CPU[0]:
+            raise InvalidValueError(f"The array is in the host's memory, not on {self}. Use upload().")
+        return Buffer(self, span, dtype, shape, strides, pinned)
+
+    def _share(self, array: Any, lane: Lane) -> Strided:
+        driver = self._context.driver
+        kind, index = map(int, array.__dlpack_device__())
+        if kind in dlpack.HOST_TYPES:
+            return foreign_array(dlpack.take(array), on_host=True)
+        if (kind, index) != driver.dlpack_device:
+            raise InvalidValueError(
+                f"The array is on another device (DLPack type {kind}, number {index}) than {self}. Move it."
+            )
+        # For CUDA, DLPack spells the default stream 1.
+        handle = driver.stream_handle(lane.handle) or int(kind == dlpack.CUDA_TYPE)
+        return foreign_array(dlpack.take(array, stream=handle), on_host=False)
+
+    def _load(self, binaries: Sequence[Binary]) -> list[Function]:
+        driver = self._context.driver
+        for binary in binaries:
+            if binary.format not in driver.formats:
+                raise InvalidValueError(
+                    f"The kernel {binary.symbol} is {binary.format} code, but {self} runs "
+                    f"{' or '.join(driver.formats)}. Compile it for {self.target}."
+                )
+            if not 1 <= binary.block_size <= _MOST_LANES:
+                raise InvalidValueError(
+                    f"The kernel {binary.symbol} has blocks of {binary.block_size} lanes. Use 1 to {_MOST_LANES}."
+                )
+        return driver.load(binaries)
+
+    def load(self, binary: Binary) -> Kernel:
+        forbid_in_callback("load a kernel")
+        if not isinstance(binary, Binary):
+            raise InvalidValueError(f"load() takes a redkiln.plan.Binary, not {type(binary).__name__}.")
+        return Kernel(self, self._load([binary])[0])
+
+    def stream(self, handle: int | None = None) -> Stream:
+        """A new stream, or the one of another library that `handle` names. That one must outlive it."""
+        forbid_in_callback("make a stream")
+        driver = self._context.driver
+        if handle is None:
+            return Stream(self, Lane(self._context, driver.create_stream()))
+        valid = isinstance(handle, int) and handle >= 0 and handle != _PER_THREAD_STREAM
+        if not valid or (foreign := driver.foreign_stream(handle)) is None:
+            raise InvalidValueError(
+                f"{handle!r} is not a stream that {self} can use. Leave it out for a new one."
+            )
+        return Stream(self, Lane(self._context, foreign), can_capture=handle not in _DEFAULT_STREAMS)
+
+    def event(self, *, timing: bool = False) -> Event:
+        forbid_in_callback("make an event")
+        return Event(self, timing)
+
+    def graph(self) -> Graph:
+        return Graph(self)
+
+    def synchronize(self) -> None:
+        """Wait for the work of every stream, and raise the first thing that went wrong in it."""
+        check_device_wait(self._context, "synchronize the device")
+        for lane in list(self._context.busy):
+            lane.finish()
+        self._context.driver.collect()

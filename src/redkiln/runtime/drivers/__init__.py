@@ -1,0 +1,1 @@
+"""What differs between devices. A driver checks nothing: the layer above has applied the rules."""

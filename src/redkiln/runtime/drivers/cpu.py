@@ -1,0 +1,36 @@
+"""The host's cores as a device."""
+
+from collections.abc import Sequence
+
+from redkiln import targets
+from redkiln.plan import Binary
+from redkiln.runtime.drivers.host import HostDriver, Job
+from redkiln.runtime.drivers.linker import link_object
+from redkiln.runtime.drivers.operations import Call, Function, Memory
+from redkiln.runtime.drivers.pool import Batch
+
+
+class CpuDriver(HostDriver):
+    name = "cpu"
+    formats = ("o",)
+
+    def __init__(self, threads: int) -> None:
+        super().__init__()
+        self.target = targets.host_target().name
+        self.compute_units = self._threads = threads
+
+    def load(self, binaries: Sequence[Binary]) -> list[Function]:
+        libraries = [link_object(binary.code, binary.symbol) for binary in binaries]
+        return [
+            Function(binary, library.address(binary.symbol), library)
+            for binary, library in zip(binaries, libraries, strict=True)
+        ]
+
+    def symbol(self, function: Function, name: str) -> Memory | None:
+        library = function.module
+        if name not in library.variables:
+            return None
+        return Memory(library.address(name), library.variables[name], True, library)
+
+    def _batch(self, calls: Sequence[Call]) -> Job:
+        return Batch(calls, self._threads)

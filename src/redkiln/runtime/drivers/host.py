@@ -1,0 +1,241 @@
+"""Memory, streams and events for the devices that run on the host's own cores."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import threading
+import time
+import weakref
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from redkiln.runtime.drivers.base import Driver
+from redkiln.runtime.drivers.operations import (
+    ALIGNMENT,
+    Call,
+    Callback,
+    Copy,
+    Fill,
+    Forget,
+    Item,
+    Memory,
+    Operation,
+    Span,
+)
+from redkiln.runtime.errors import OutOfMemoryError
+
+Job = Callable[[], object]
+_HUGE_PAGE = 2 << 20
+
+
+def host_memory(size: int) -> Memory:
+    try:
+        if size < _HUGE_PAGE:
+            block, step = np.empty(size + ALIGNMENT, np.uint8), ALIGNMENT
+        else:
+            pages = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(OSError, AttributeError):  # Not every system has huge pages.
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            block, step = np.frombuffer(pages, np.uint8), _HUGE_PAGE
+    except (MemoryError, OSError, OverflowError):
+        raise OutOfMemoryError(
+            f"The host is out of memory: {size:,} bytes were needed. Use smaller inputs, or free some memory."
+        ) from None
+    return Memory(-(-block.ctypes.data // step) * step, size, True, block)
+
+
+class Queue:
+    """Jobs that run in order, on a thread that lives only while there are any."""
+
+    def __init__(self, inline: bool) -> None:
+        self._inline = inline
+        self.reset()
+        _queues.add(self)
+
+    def reset(self) -> None:
+        self._jobs: deque[Job] = deque()
+        self._changed = threading.Condition()
+        self._failure: Exception | None = None
+
+    def put(self, job: Job) -> None:
+        if self._inline:
+            job()
+            return
+        with self._changed:
+            self._jobs.append(job)
+            if len(self._jobs) == 1:
+                threading.Thread(target=self._drain, name="redkiln-stream", daemon=True).start()
+
+    def _drain(self) -> None:
+        while True:
+            try:
+                self._jobs[0]()
+            except Exception as error:
+                self._failure = self._failure or error
+            with self._changed:
+                self._jobs.popleft()
+                self._changed.notify_all()
+                if not self._jobs:
+                    return
+
+    def done(self) -> bool:
+        return not self._jobs
+
+    def finish(self) -> None:
+        if self._jobs:
+            reached = threading.Event()
+            self.put(reached.set)
+            reached.wait()
+            with self._changed:  # After this, `done` agrees.
+                self._changed.wait_for(lambda: not self._jobs or self._jobs[0] != reached.set)
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+
+class Mark:
+    """One recording of an event."""
+
+    def __init__(self) -> None:
+        self._reached, self._process, self.time = threading.Event(), os.getpid(), 0.0
+
+    def reach(self) -> None:
+        self.time = time.perf_counter()
+        self._reached.set()
+
+    def done(self) -> bool:
+        # The work that was queued at a fork goes on in the parent alone.
+        return self._reached.is_set() or self._process != os.getpid()
+
+    def finish(self) -> None:
+        if not self.done():
+            self._reached.wait()
+
+
+class HostEvent:
+    def __init__(self) -> None:
+        self.mark = Mark()
+        self.mark.reach()
+
+
+_queues: weakref.WeakSet[Queue] = weakref.WeakSet()
+
+
+def _reset_queues() -> None:
+    for queue in _queues:
+        queue.reset()
+
+
+os.register_at_fork(after_in_child=_reset_queues)
+
+
+def _box(flat: np.ndarray, extent: tuple[int, int, int], pitches: tuple[int, int]) -> np.ndarray:
+    return np.ndarray(extent[::-1], flat.dtype, flat, strides=(pitches[1], pitches[0], 1))
+
+
+def shadow(span: Span) -> np.ndarray | None:
+    written = span.memory.written
+    return None if written is None else written[span.start : span.start + max(span.size, 0)]
+
+
+def _copy(copy: Copy) -> None:
+    target, source, extent, target_pitches, source_pitches = copy
+    _box(target.bytes(), extent, target_pitches)[...] = _box(source.bytes(), extent, source_pitches)
+    if (written := shadow(target)) is not None:
+        known = shadow(source)
+        _box(written, extent, target_pitches)[...] = known is None or _box(known, extent, source_pitches)
+
+
+def _fill(fill: Fill) -> None:
+    target, value, size, width, height, pitch = fill
+    np.ndarray((height, width), f"<u{size}", target.bytes(), strides=(pitch, size))[...] = value
+    if (written := shadow(target)) is not None:
+        _box(written, (width * size, height, 1), (pitch, 0))[...] = True
+
+
+def _forget(forget: Forget) -> None:
+    if (written := shadow(forget.target)) is not None:
+        written[:] = False
+
+
+def _run_all(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        job()
+
+
+class HostDriver(Driver):
+    dlpack_device = (1, 0)
+    shares_host_memory = True
+
+    @abstractmethod
+    def _batch(self, calls: Sequence[Call]) -> Job:
+        """A job that runs these kernels in order."""
+
+    def _allocate(self, size: int, pinned: bool) -> tuple[Memory, Job]:
+        memory = host_memory(size)
+        return memory, [memory.owner].clear
+
+    def create_stream(self, inline: bool = False) -> Queue:
+        return Queue(inline)
+
+    def submit(self, stream: Queue, operation: Operation) -> None:
+        stream.put(self._batch([operation]) if isinstance(operation, Call) else self._job(operation))
+
+    def stream_done(self, stream: Queue) -> bool:
+        return stream.done()
+
+    def finish_stream(self, stream: Queue) -> None:
+        stream.finish()
+
+    def create_event(self, timing: bool) -> HostEvent:
+        return HostEvent()
+
+    def record(self, event: HostEvent, stream: Queue) -> None:
+        event.mark = Mark()
+        stream.put(event.mark.reach)
+
+    def wait(self, stream: Queue, event: HostEvent) -> None:
+        if not event.mark.done():
+            stream.put(event.mark.finish)
+
+    def event_done(self, event: HostEvent) -> bool:
+        return event.mark.done()
+
+    def finish_event(self, event: HostEvent) -> None:
+        event.mark.finish()
+
+    def seconds_between(self, start: HostEvent, end: HostEvent) -> float:
+        return end.mark.time - start.mark.time
+
+    def instantiate(self, items: Sequence[Item]) -> Job:
+        """Every kernel uses all cores, so branches run one after the other."""
+        jobs: list[Job] = []
+        calls: list[Call] = []
+        for operation, _ in items:
+            if isinstance(operation, Call):
+                calls.append(operation)
+            else:
+                if calls:
+                    jobs.append(self._batch(calls))
+                    calls = []
+                jobs.append(self._job(operation))
+        if calls:
+            jobs.append(self._batch(calls))
+        return partial(_run_all, jobs)
+
+    @staticmethod
+    def _job(operation: Copy | Fill | Callback | Forget) -> Job:
+        if isinstance(operation, Copy):
+            return partial(_copy, operation)
+        if isinstance(operation, Fill):
+            return partial(_fill, operation)
+        return operation.function if isinstance(operation, Callback) else partial(_forget, operation)
+
+    def launch(self, executable: Job, stream: Queue) -> None:
+        stream.put(executable)

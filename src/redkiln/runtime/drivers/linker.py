@@ -1,0 +1,76 @@
+"""Linking host object files into this process."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import struct
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from redkiln.errors import DeviceError
+
+_SECTION = struct.Struct("<IIQQQQIIQQ")
+_SYMBOL = struct.Struct("<IBBHQQ")
+_SYMBOL_TABLE, _VARIABLE = 2, 1
+_numbers = itertools.count()
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@cache
+def _jit() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+def _variables(code: bytes) -> dict[str, int]:
+    """The size of each global variable that an ELF object defines."""
+    (start,), (count,) = struct.unpack_from("<Q", code, 40), struct.unpack_from("<H", code, 60)
+    sections = [_SECTION.unpack_from(code, start + index * _SECTION.size) for index in range(count)]
+    found = {}
+    for _, kind, _, _, offset, size, link, *_ in sections:
+        if kind == _SYMBOL_TABLE:
+            for name, info, _, section, _, length in _SYMBOL.iter_unpack(code[offset : offset + size]):
+                if info & 15 == _VARIABLE and info >> 4 and section:
+                    name += sections[link][4]
+                    found[code[name : code.index(0, name)].decode()] = length
+    return found
+
+
+class Library:
+    """Linked code, which stays in memory for as long as this object lives."""
+
+    def __init__(self, builder: Any, names: list[str], variables: dict[str, int]) -> None:
+        self.variables = variables
+        builder.add_current_process()
+        for name in (*names, *variables):
+            builder.export_symbol(name)
+        with _lock:
+            self._tracker = builder.link(_jit(), f"redkiln{next(_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])
+
+
+def link_object(code: bytes, symbol: str) -> Library:
+    try:
+        if not code.startswith(b"\x7fELF"):
+            raise ValueError("it is not an ELF object")
+        return Library(llvm.JITLibraryBuilder().add_object_img(code), [symbol], _variables(code))
+    except (RuntimeError, ValueError, IndexError, struct.error) as error:
+        raise DeviceError(
+            f"The kernel {symbol} cannot be loaded on the CPU: {error}. A kernel may call only the C "
+            "library. Compile it again."
+        ) from None
+
+
+def link_ir(text: str, names: list[str]) -> Library:
+    with _lock:
+        _jit()
+    return Library(llvm.JITLibraryBuilder().add_ir(text), names, {})

@@ -1,0 +1,55 @@
+"""A simulated GPU as a device. Each allocation has a shadow that says which bytes were written."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from redkiln import simulator
+from redkiln.errors import SimulationError
+from redkiln.plan import Binary
+from redkiln.runtime.drivers.host import HostDriver, Job, shadow
+from redkiln.runtime.drivers.operations import Call, Function, Memory, Span, scalar_type
+
+
+def _argument(call: Call, index: int) -> Any:
+    value, binary = call.arguments[index], call.function.binary
+    if not isinstance(value, Span):
+        return np.frombuffer(call.slots, scalar_type(binary.parameters[index]), 1, 8 * index).item()
+    if value.start < 0:
+        raise SimulationError(f"{binary.symbol}: argument {index} points before the start of its buffer.")
+    data, written = value.bytes(), shadow(value)
+    return simulator.Region(data, np.ones(data.size, bool) if written is None else written)
+
+
+def _run(calls: Sequence[Call]) -> None:
+    for call in calls:
+        arguments = [_argument(call, index) for index in range(len(call.arguments))]
+        call.function.handle.run(call.grid, arguments)
+
+
+class SimDriver(HostDriver):
+    formats = ("kir",)
+    compute_units = None
+    tracks_writes = True
+
+    def __init__(self, target: str) -> None:
+        super().__init__()
+        self.name = self.target = target
+
+    def _allocate(self, size: int, pinned: bool) -> tuple[Memory, Job]:
+        memory, free = super()._allocate(size, pinned)
+        if not pinned:  # The host writes pinned memory unseen.
+            memory.written = np.zeros(size, bool)
+            np.asarray(memory)[:] = 0xFF
+        return memory, free
+
+    def load(self, binaries: Sequence[Binary]) -> list[Function]:
+        return [Function(binary, simulator.load(binary.code)) for binary in binaries]
+
+    def symbol(self, function: Function, name: str) -> Memory | None:
+        return None  # Kernel IR has no variables.
+
+    def _batch(self, calls: Sequence[Call]) -> Job:
+        return partial(_run, calls)

@@ -1,0 +1,5 @@
+"""Running plans."""
+
+from redkiln.runtime.program.program import Program
+
+__all__ = ["Program"]

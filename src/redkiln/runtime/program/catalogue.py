@@ -1,0 +1,141 @@
+"""A Program's plans: finding the one for some inputs, and asking for a new one."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from redkiln.errors import DeviceError
+from redkiln.plan import Plan, Signature
+from redkiln.runtime.device import Device
+from redkiln.runtime.locks import Lock
+from redkiln.runtime.program import matching
+from redkiln.runtime.program.inputs import Value
+from redkiln.runtime.program.loading import Layout, Library, LoadedPlan
+
+Planner: TypeAlias = Callable[[Mapping[str, np.ndarray]], Plan]
+Reader: TypeAlias = Callable[[str], np.ndarray]
+MOST_PLANS = 32
+_MOST_LAYOUTS = 256
+_SMALL = 64  # elements: an input of this size may well be a shape, so the planner gets its values
+
+
+@dataclass(eq=False)
+class _Entry:
+    plan: Plan
+    accepts: frozenset[str]  # the inputs that may be given, used or not
+    permanent: bool
+    loaded: LoadedPlan | None = None
+    used: int = 0
+
+
+class Catalogue:
+    def __init__(self, signature: Signature, device: Device, plans: Iterable[Plan], planner: Planner | None):
+        self._device, self._planner = device, planner
+        self._required = frozenset(port.name for port in signature.inputs)
+        self._library = Library(device)
+        self._entries = [self._entry(plan, (), permanent=True) for plan in plans]
+        self._layouts: OrderedDict[object, tuple[_Entry, Layout]] = OrderedDict()
+        self._clock = 0
+        # Runs that have a plan go on while another thread compiles or loads one.
+        self._lock, self._loading, self._planning = Lock(), Lock(), Lock()
+        if self._entries:
+            self._load(self._entries[0])
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return tuple(entry.plan for entry in self._entries)
+
+    def _entry(self, plan: Plan, given: Iterable[str], permanent: bool) -> _Entry:
+        if not self._device.can_run(plan.target):
+            raise DeviceError(
+                f"A plan for {plan.target} cannot run on {self._device}. Compile for {self._device.target}."
+            )
+        names = self._required.union(given, plan.fixed_inputs, (tensor.name for tensor in plan.inputs))
+        return _Entry(plan, names, permanent)
+
+    def _load(self, entry: _Entry) -> LoadedPlan:
+        if entry.loaded is None:
+            with self._loading:
+                entry.loaded = entry.loaded or LoadedPlan(entry.plan, self._library)
+        return entry.loaded
+
+    def choose(self, inputs: Mapping[str, Value], read: Reader) -> Layout:
+        """`read` gives an input's values, wherever they are."""
+        key = tuple([(name, value.shape) for name, value in inputs.items()])
+        if layout := self._remembered(key, read):
+            return layout
+        shapes = dict(key)
+        found = self._find(shapes, read)
+        if found is None and self._planner:
+            with self._planning:
+                if layout := self._remembered(key, read):
+                    return layout
+                found = self._find(shapes, read) or self._plan(self._planner, inputs, shapes, read)
+                return self._remember(key, *found)
+        if found is None:
+            unknown = [name for name in shapes if not any(name in e.accepts for e in self._entries)]
+            raise matching.refusal(self.plans, shapes, unknown if self._entries else [])
+        return self._remember(key, *found)
+
+    def _remembered(self, key: object, read: Reader) -> Layout | None:
+        with self._lock:
+            if key not in self._layouts:
+                return None
+            self._layouts.move_to_end(key)
+            entry, layout = self._layouts[key]
+            entry.used = self._clock = self._clock + 1
+        return layout if not entry.plan.fixed_inputs or matching.has_fixed_values(entry.plan, read) else None
+
+    def _remember(self, key: object, entry: _Entry, sizes: Mapping[str, int]) -> Layout:
+        layout = Layout(self._load(entry), sizes)
+        with self._lock:
+            entry.used = self._clock = self._clock + 1
+            if entry not in self._entries:
+                self._entries = [*self._entries, entry]
+            if len(made := [entry for entry in self._entries if not entry.permanent]) > MOST_PLANS:
+                stale = min(made, key=lambda entry: entry.used)
+                self._entries = [entry for entry in self._entries if entry is not stale]
+                self._layouts = OrderedDict(item for item in self._layouts.items() if item[1][0] is not stale)
+            self._layouts[key] = entry, layout
+            if len(self._layouts) > _MOST_LAYOUTS:
+                self._layouts.popitem(last=False)
+        return layout
+
+    def _find(self, shapes: matching.Shapes, read: Reader) -> tuple[_Entry, dict[str, int]] | None:
+        ranked = []
+        for entry in self._entries:
+            sizes = matching.bind(entry.plan, shapes) if entry.accepts.issuperset(shapes) else []
+            if isinstance(sizes, dict) and matching.has_fixed_values(entry.plan, read):
+                misses = sum(not guard.holds(sizes) for guard in entry.plan.preferences)
+                if not misses:
+                    return entry, sizes
+                ranked.append((misses, entry, sizes))
+        return min(ranked, key=lambda rank: rank[0])[1:] if ranked and not self._planner else None
+
+    def _plan(
+        self, planner: Planner, inputs: Mapping[str, Value], shapes: matching.Shapes, read: Reader
+    ) -> tuple[_Entry, dict[str, int]]:
+        examples, dummies = {}, set()
+        for name, value in inputs.items():
+            if isinstance(value, np.ndarray):
+                examples[name] = value.astype(value.dtype.newbyteorder("="), copy=False)
+            elif value.nbytes <= _SMALL * value.dtype.itemsize and not self._device._context.driver.captures:
+                examples[name] = read(name)
+            else:
+                examples[name] = np.broadcast_to(np.zeros((), value.dtype), value.shape)
+                dummies.add(name)
+        plan = planner(examples)
+        while needed := dummies.intersection(plan.fixed_inputs):
+            dummies -= needed
+            examples |= {name: read(name) for name in needed}
+            plan = planner(examples)
+        sizes = matching.bind(plan, shapes)
+        if not isinstance(sizes, dict) or not matching.has_fixed_values(plan, read):
+            raise matching.refusal([plan], shapes, [])
+        known = next((entry for entry in self._entries if entry.plan is plan), None)
+        return known or self._entry(plan, shapes, permanent=False), sizes

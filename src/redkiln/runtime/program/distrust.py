@@ -1,0 +1,47 @@
+"""Comparing a driver's graph replay with direct launches of the same kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from redkiln.errors import InputError
+from redkiln.runtime.drivers.operations import Fill
+from redkiln.runtime.errors import DriverError, OutOfMemoryError
+from redkiln.runtime.program.walk import Walk
+
+_POISON = 0xA5
+
+
+def _outcome(walk: Walk, graphs: bool) -> object:
+    """The outputs' bytes. They are spoiled first, or a replay that does nothing could pass."""
+    context, buffers = walk.workspace.context, walk.plan.buffers
+    walk.graphs, walk.patient = graphs, False
+    for index in walk.layout.places:
+        if buffers[index].kind == "output" and (span := walk.span(index)).size:
+            walk.submit(Fill.flat(span, _POISON))
+    if walk.workspace.zeroed.size:
+        walk.submit(Fill.flat(walk.workspace.zeroed))
+    try:
+        walk.run()
+        walk.lane.finish()
+        if walk.status:
+            walk.status.check()
+    except InputError as error:
+        return str(error)
+    return [context.read(walk.tensor(tensor).span).tobytes() for tensor in walk.plan.outputs]
+
+
+def find_fault(new_walk: Callable[[], Walk]) -> str | None:
+    """What is wrong with replay, if anything. The inputs must be in place."""
+    try:
+        replayed = _outcome(new_walk(), graphs=True)
+    except OutOfMemoryError:
+        raise
+    except DriverError as error:
+        _outcome(new_walk(), graphs=False)  # If this fails too, graphs are not to blame.
+        return f"failed ({error})"
+    direct = _outcome(new_walk(), graphs=False)
+    # Kernels that use atomics may differ from themselves, which says nothing about the driver.
+    if replayed != direct and direct == _outcome(new_walk(), graphs=False):
+        return "gave other results than direct launches"
+    return None

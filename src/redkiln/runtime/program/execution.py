@@ -1,0 +1,163 @@
+"""One run of a Program: getting the inputs in, walking the plan, and getting the outputs out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from redkiln.errors import InputError
+from redkiln.plan import Tensor
+from redkiln.runtime.buffer import Buffer
+from redkiln.runtime.device import Device
+from redkiln.runtime.drivers.operations import ALIGNMENT, Copy, Fill, Span
+from redkiln.runtime.lane import Lane
+from redkiln.runtime.program.inputs import Value, describe
+from redkiln.runtime.program.loading import Layout
+from redkiln.runtime.program.walk import Walk, require_written
+from redkiln.runtime.program.workspace import Workspace
+from redkiln.runtime.strided import Strided, copies
+from redkiln.runtime.work import overlap
+from redkiln.symbolic import evaluate
+
+W = TypeVar("W", bound=Walk)
+
+
+class Execution:
+    """A blocking one may use the workspace's pinned memory, because nothing else is under way."""
+
+    def __init__(
+        self,
+        device: Device,
+        layout: Layout,
+        workspace: Workspace,
+        lane: Lane,
+        inputs: Mapping[str, Value],
+        blocking: bool,
+    ) -> None:
+        self.device, self.layout, self.workspace, self.lane = device, layout, workspace, lane
+        self.plan, self._inputs, self._blocking = layout.loaded.plan, inputs, blocking
+        self.bound: dict[int, Span] = {}
+        self._outputs: dict[str, Buffer] = {}
+        workspace.fit(layout)
+        self.status = workspace.status(layout.loaded, blocking)
+        for tensor in self.plan.inputs:
+            if isinstance(value := inputs[tensor.name], Buffer):
+                self._bind(tensor, value)
+
+    def walk(self, kind: type[W]) -> W:
+        return kind(self.layout, self.workspace, self.lane, self.bound, self.status)
+
+    def _bind(self, tensor: Tensor, buffer: Buffer) -> None:
+        """Let the kernels use the caller's memory, if it is as they expect. Else it is copied."""
+        given, place = buffer._strided, self.layout.places.get(tensor.buffer)
+        near = self.lane.driver.shares_host_memory or not given.span.memory.on_host
+        fits = place and 0 < place[1] <= given.span.size and given.span.address % ALIGNMENT == 0
+        if near and fits and given.is_contiguous:
+            self.bound.setdefault(tensor.buffer, given.span)
+
+    def bind_outputs(self, given: Mapping[str, Buffer]) -> None:
+        """Use these buffers, and make the others, except where the run has yet to find a shape."""
+        taken = {name: value for name, value in self._inputs.items() if isinstance(value, Buffer)}
+        for name, buffer in given.items():
+            for other, value in taken.items():
+                if overlap(buffer._strided, value._strided):
+                    raise InputError(f"The output {name!r} shares memory with {other!r}. Give it its own.")
+            taken[name] = buffer
+        self._outputs = dict(given)
+        for tensor in self.plan.outputs:
+            try:
+                shape = tuple([evaluate(dim, self.layout.sizes) for dim in tensor.shape])
+            except KeyError:
+                continue
+            buffer = self._output(tensor, shape)
+            if self.plan.buffers[tensor.buffer].kind == "output":
+                self._bind(tensor, buffer)
+
+    def _output(self, tensor: Tensor, shape: tuple[int, ...]) -> Buffer:
+        buffer = self._outputs.get(tensor.name)
+        if buffer is None:
+            span = self.device._context.allocate(int(np.prod(shape)) * tensor.dtype.itemsize)
+            buffer = self._outputs[tensor.name] = Buffer(self.device, span, tensor.dtype, shape)
+        elif (buffer.dtype, buffer.shape) != (tensor.dtype, shape):
+            raise InputError(
+                f"The output {tensor.name!r} is {describe(tensor.dtype, shape)} for these inputs, but its "
+                f"buffer is {describe(buffer.dtype, buffer.shape)}."
+            )
+        return buffer
+
+    def _copy(self, walk: Walk, target: Strided, source: Strided) -> None:
+        if target.span.address != source.span.address:
+            for operation in copies(target, source):
+                walk.submit(operation)
+
+    def begin(self, walk: Walk) -> None:
+        """Put the inputs in place."""
+        workspace, driver = self.workspace, self.lane.driver
+        if workspace.dirty and workspace.zeroed.size:
+            walk.submit(Fill.flat(workspace.zeroed))
+        workspace.dirty = True
+        staged, on_device = [], []
+        for tensor in self.plan.inputs:
+            value = self._inputs[tensor.name]
+            if isinstance(value, Buffer):
+                on_device.append((tensor, value._strided))
+            elif self._blocking and not driver.tracks_writes:
+                staged.append((tensor, value))
+            else:
+                dense = value.astype(tensor.dtype, order="C", copy=False)
+                on_device.append((tensor, Strided.of_array(dense)))
+        if staged:
+            self._stage(walk, staged)
+        for tensor, source in on_device:
+            self._copy(walk, walk.tensor(tensor), source)
+
+    def _host_side(self) -> Span:
+        """The start of the arena, or a pinned mirror of it."""
+        if self.lane.driver.shares_host_memory:
+            return self.workspace.arena
+        return self.workspace.fit_staging(self.layout.outputs_end)
+
+    def _stage(self, walk: Walk, arrays: list[tuple[Tensor, np.ndarray]]) -> None:
+        host, places = self._host_side(), self.layout.places
+        block = host.bytes()
+        for tensor, array in arrays:
+            if array.size:
+                np.ndarray(array.shape, tensor.dtype, block, places[tensor.buffer][0])[...] = array
+        start = min(places[tensor.buffer][0] for tensor, _ in arrays)
+        size = max(sum(places[tensor.buffer]) for tensor, _ in arrays) - start
+        if size and host is not self.workspace.arena:
+            walk.submit(Copy.flat(self.workspace.arena.at(start), host.at(start), size))
+
+    def to_host(self, walk: Walk) -> dict[str, np.ndarray]:
+        layout, context, host = self.layout, self.workspace.context, self._host_side()
+        start, size = layout.inputs_end, layout.outputs_end - layout.inputs_end
+        if size and host is not self.workspace.arena:
+            walk.submit(Copy.flat(host.at(start), self.workspace.arena.at(start), size))
+        self.lane.finish()
+        if self.status:
+            self.status.check()
+        results, block = {}, host.bytes()
+        for tensor in self.plan.outputs:
+            span, dtype, shape, _ = walk.tensor(tensor)
+            require_written(span, f"the output {tensor.name!r}")
+            if (
+                span.size
+                and self.plan.buffers[tensor.buffer].kind == "output"
+                and tensor.buffer in layout.places
+            ):
+                results[tensor.name] = np.ndarray(shape, dtype, block, layout.places[tensor.buffer][0]).copy()
+            else:
+                results[tensor.name] = context.read(span).view(dtype).reshape(shape)
+        self.workspace.dirty = False
+        return results
+
+    def to_buffers(self, walk: Walk) -> dict[str, Buffer]:
+        results = {}
+        for tensor in self.plan.outputs:
+            source = walk.tensor(tensor)
+            results[tensor.name] = buffer = self._output(tensor, source.shape)
+            self._copy(walk, buffer._strided, source)
+        self.workspace.dirty = False
+        return results

@@ -1,0 +1,132 @@
+"""Putting a plan's code and weights on the device, and placing its buffers for given sizes."""
+
+from __future__ import annotations
+
+import graphlib
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from redkiln.plan import Binary, Plan, Pointer, Segment
+from redkiln.plan.packing import pack
+from redkiln.runtime.device import Device
+from redkiln.runtime.drivers.operations import ALIGNMENT, Function, Span
+from redkiln.symbolic import evaluate, variables
+
+_FIRST_CHECKS = 3
+_CHANGE_CHECKS = 2
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class Library:
+    """What a Program's plans share. A kernel or a weight stays for as long as a plan needs it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._functions: weakref.WeakValueDictionary[Binary, Function] = weakref.WeakValueDictionary()
+        self._weights: weakref.WeakValueDictionary[tuple[str, str], Span] = weakref.WeakValueDictionary()
+
+    def functions(self, plan: Plan) -> list[Function]:
+        found = dict(self._functions)
+        missing = [binary for binary in dict.fromkeys(plan.binaries) if binary not in found]
+        found.update(zip(missing, self._device._load(missing), strict=True))
+        self._functions.update(found)
+        return [found[binary] for binary in plan.binaries]
+
+    def weights(self, plan: Plan) -> dict[int, Span]:
+        context, found = self._device._context, dict(self._weights)
+        keys = {i: (b.name, repr(b.packing)) for i, b in enumerate(plan.buffers) if b.kind == "weight"}
+        missing = {key: plan.buffers[index] for index, key in keys.items() if key not in found}
+        sizes = [evaluate(buffer.size, {}) for buffer in missing.values()]
+        # One block costs one call of the driver, and on the host it gets huge pages.
+        block, offset = context.allocate(sum(map(aligned, sizes))) if missing else None, 0
+        for (key, buffer), size in zip(missing.items(), sizes, strict=True):
+            assert block
+            weight = pack(plan.weights[buffer.name], buffer.packing)
+            if weight.nbytes > size:
+                raise ValueError(f"the weight {buffer.name} has {weight.nbytes} bytes, but its buffer {size}")
+            found[key] = block.at(offset, size)
+            context.write(found[key], weight)
+            offset += aligned(size)
+        self._weights.update(found)
+        return {index: found[key] for index, key in keys.items()}
+
+
+@dataclass
+class Trust:
+    """How many of a plan's replays are still to be compared with direct launches."""
+
+    first: int = _FIRST_CHECKS
+    changes: int = _CHANGE_CHECKS  # of sizes or addresses
+    last: object = None
+
+    def wants_check(self, situation: object) -> bool:
+        changed, self.last = self.last not in (None, situation), situation
+        if self.first:
+            self.first -= 1
+            return True
+        if changed and self.changes:
+            self.changes -= 1
+            return True
+        return False
+
+
+class LoadedPlan:
+    def __init__(self, plan: Plan, library: Library) -> None:
+        self.plan = plan
+        self.functions, self.weights = library.functions(plan), library.weights(plan)
+        early = {var.name for tensor in plan.inputs for var in variables(*tensor.shape)}
+        buffers = plan.buffers
+        self.late = {i for i, b in enumerate(buffers) if any(v.name not in early for v in variables(b.size))}
+        below = {index: buffer.above for index, buffer in enumerate(buffers) if buffer.kind == "scratch"}
+        self.scratch_order = [i for i in graphlib.TopologicalSorter(below).static_order() if i in below]
+        self.status = next((i for i, buffer in enumerate(buffers) if buffer.kind == "status"), None)
+        self.trust = Trust()
+        self._movable = self.late | {
+            i for i, b in enumerate(buffers) if b.kind in ("input", "output", "status")
+        }
+        self._movers: dict[int, tuple[tuple[int, ...], frozenset[int]]] = {}
+
+    def movers(self, segment: Segment) -> tuple[tuple[int, ...], frozenset[int]]:
+        """The segment's buffers that can lie elsewhere in the next run, and the launches that use them."""
+        if id(segment) not in self._movers:
+            uses = [
+                (argument.buffer, index)
+                for index, launch in enumerate(segment.launches)
+                for argument in launch.arguments
+                if isinstance(argument, Pointer) and argument.buffer in self._movable
+            ]
+            self._movers[id(segment)] = tuple({use[0] for use in uses}), frozenset(use[1] for use in uses)
+        return self._movers[id(segment)]
+
+
+@dataclass(eq=False)
+class Layout:
+    """A plan with its open sizes known. The arena holds the inputs, then the outputs, then the scratch."""
+
+    loaded: LoadedPlan
+    sizes: Mapping[str, int]
+    places: dict[int, tuple[int, int]] = field(default_factory=dict)  # offset and size, unless late
+
+    def __post_init__(self) -> None:
+        self.inputs_end = self._place("input", 0)
+        self.outputs_end = self.arena_bytes = self._place("output", self.inputs_end)
+        self.zeroed_bytes = self._place("zeroed", 0)
+        buffers, ends = self.loaded.plan.buffers, dict[int, int]()
+        for index in self.loaded.scratch_order:
+            ends[index] = start = max((ends.get(i, 0) for i in buffers[index].above), default=0)
+            if index not in self.loaded.late:
+                size = max(evaluate(buffers[index].size, self.sizes), 0)
+                self.places[index], ends[index] = (self.outputs_end + start, size), start + aligned(size)
+        self.arena_bytes += max(ends.values(), default=0)
+
+    def _place(self, kind: str, offset: int) -> int:
+        for index, buffer in enumerate(self.loaded.plan.buffers):
+            if buffer.kind == kind and index not in self.loaded.late:
+                size = max(evaluate(buffer.size, self.sizes), 0)
+                self.places[index] = offset, size
+                offset += aligned(size)
+        return offset

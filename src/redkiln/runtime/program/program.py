@@ -1,0 +1,252 @@
+"""A compiled model on a device."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from redkiln import settings
+from redkiln.errors import InputError
+from redkiln.plan import Launch, Plan, Signature
+from redkiln.runtime import dlpack
+from redkiln.runtime.buffer import Buffer, Closeable, foreign_array
+from redkiln.runtime.capture import check_unsafe, forbid_in_callback
+from redkiln.runtime.device import Device
+from redkiln.runtime.drivers.operations import Fill
+from redkiln.runtime.errors import CaptureUnsupportedError
+from redkiln.runtime.lane import Lane
+from redkiln.runtime.locks import Lock
+from redkiln.runtime.program import distrust, timing
+from redkiln.runtime.program.catalogue import Catalogue, Planner
+from redkiln.runtime.program.execution import Execution
+from redkiln.runtime.program.inputs import Value, check_inputs
+from redkiln.runtime.program.loading import Layout
+from redkiln.runtime.program.walk import Recording, Walk
+from redkiln.runtime.program.workspace import Workspace
+from redkiln.runtime.stream import Stream
+from redkiln.runtime.work import Work, require
+
+
+class Program(Closeable):
+    """Runs whichever of its plans serves the inputs. Threads may share it; their runs take turns.
+
+    `planner` makes a plan for inputs that none serves, or that none was made to serve well.
+    """
+
+    def __init__(
+        self, signature: Signature, device: Device, plans: Iterable[Plan] = (), planner: Planner | None = None
+    ) -> None:
+        self.signature, self.device = signature, device
+        self._context = device._context
+        self._catalogue: Catalogue | None = Catalogue(signature, device, plans, planner)
+        self._workspace = Workspace(self._context)
+        self._lane = self._context.private_lane()
+        self._lock = Lock()
+        self._event: Any = None
+        self._trusts_graphs = True
+        self._ran: Sequence[Sequence[Launch]] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Program on {self.device}>"
+
+    @property
+    def _live(self) -> Catalogue:
+        if self._catalogue is None:
+            raise self._closed()
+        return self._catalogue
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return self._live.plans
+
+    @property
+    def kernels(self) -> tuple[Launch, ...]:
+        """The launches of the last run, in order. Before any run, those of the first plan."""
+        if self._ran is None:
+            return self.plans[0].launches if self.plans else ()
+        return tuple(itertools.chain.from_iterable(self._ran))
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The outputs by name, in the model's order. They belong to the caller."""
+        inputs, layout = self._accept(feed, None)
+        with self._lock:
+            execution = self._execution(layout, inputs, self._lane)
+            return execution.to_host(self._execute(execution))
+
+    def run_async(
+        self, feed: Mapping[str, Any], stream: Stream, outputs: Mapping[str, Any] | None = None
+    ) -> dict[str, Buffer]:
+        """Put a run on `stream`, or into its capture. Inputs and `outputs` are Buffers or DLPack arrays.
+
+        An output that is not given is allocated. A failed check comes out of `stream.synchronize()`.
+        """
+        require(self.device, stream, Stream, "The stream")
+        inputs, layout = self._accept(feed, stream)
+        given = self._accept_outputs(outputs or {}, stream)
+        if stream._capture:
+            return self._record(layout, inputs, given, stream)
+        lane, driver = stream._lane, self._context.driver
+        with self._lock:
+            execution = self._execution(layout, inputs, lane)
+            execution.bind_outputs(given)
+            try:
+                return execution.to_buffers(self._execute(execution))
+            finally:
+                self._event = self._event or driver.create_event(timing=False)
+                driver.record(self._event, lane.handle)
+                self._workspace.pending = lane.handle, self._event
+                lane.keep(self._workspace.arena)
+                for span in execution.bound.values():
+                    lane.keep(span.memory)
+                if execution.status:
+                    lane.keep(execution.status, (execution.status.check,))
+
+    def time(self, feed: Mapping[str, Any], repeats: int = 20) -> list[float]:
+        """The seconds of each of `repeats` runs, on the device's clock and with the inputs already there."""
+        inputs, layout = self._accept(feed, None)
+        with self._lock:
+            execution = self._execution(layout, inputs, self._lane)
+            execution.to_host(self._execute(execution))
+
+            def replay() -> None:
+                walk = self._walk(execution)
+                walk.patient = False
+                walk.steps(walk.plan.steps)
+
+            return timing.measure(self._lane, replay, repeats + 1)[1:]
+
+    def profile(self, feed: Mapping[str, Any], repeats: int = 10) -> list[tuple[Launch, float]]:
+        """Each launch of a run, and the seconds that it takes alone."""
+        inputs, layout = self._accept(feed, None)
+        with self._lock:
+            execution = self._execution(layout, inputs, self._lane)
+            walk = execution.walk(timing.Profiling)
+            walk.repeats, walk.seconds = max(repeats, 1), []
+            execution.begin(walk)
+            walk.run()
+            execution.to_host(walk)
+            return list(zip(itertools.chain.from_iterable(walk.ran), walk.seconds, strict=True))
+
+    def close(self) -> None:
+        """Give back all device memory. A graph that captured a run keeps what that run needs."""
+        with self._lock:
+            pending, driver = self._workspace.pending, self._context.driver
+            self._catalogue, self._workspace, self._event = None, Workspace(self._context), None
+            if pending and not driver.captures:
+                driver.finish_event(pending[1])
+                for lane in list(self._context.busy):
+                    lane.retire_if_done()
+            self._lane.retire_if_done()
+
+    def _share(self, stream: Stream | None, value: Any) -> Value:
+        if isinstance(value, Buffer):
+            require(self.device, value, Buffer, "The buffer")
+            if stream is None:
+                self._context.order_after_all(self._lane.handle)
+            return value
+        on_host = int(value.__dlpack_device__()[0]) in dlpack.HOST_TYPES
+        if on_host and (stream is None or not self._context.driver.shares_host_memory):
+            return foreign_array(dlpack.take(value), on_host=True).as_array()
+        return self.device.from_dlpack(value, stream)
+
+    def _accept(self, feed: Mapping[str, Any], stream: Stream | None) -> tuple[dict[str, Value], Layout]:
+        catalogue = self._live
+        if stream is None:
+            check_unsafe(self._context, "wait for a Program", waits=True)
+        else:
+            forbid_in_callback("run a Program")
+        inputs = check_inputs(self.signature, feed, partial(self._share, stream))
+
+        def read(name: str) -> np.ndarray:
+            if isinstance(value := inputs[name], np.ndarray):
+                return value
+            if stream and stream._capture:
+                raise CaptureUnsupportedError(
+                    f"The values of the input {name!r} decide a shape, so during a capture it must be a "
+                    "NumPy array."
+                )
+            return value._read_on(stream._lane if stream else self._lane)
+
+        return inputs, catalogue.choose(inputs, read)
+
+    def _accept_outputs(self, outputs: Mapping[str, Any], stream: Stream) -> dict[str, Buffer]:
+        names, given = [port.name for port in self.signature.outputs], {}
+        for name, value in outputs.items():
+            if name not in names:
+                raise InputError(
+                    f"There is no output {name!r}. The model gives {', '.join(map(repr, names))}."
+                )
+            given[name] = value if isinstance(value, Buffer) else self.device.from_dlpack(value, stream)
+            require(self.device, given[name], Buffer, f"The output {name!r}")
+        return given
+
+    def _execution(self, layout: Layout, inputs: Mapping[str, Value], lane: Lane) -> Execution:
+        """Call it with the lock held. There is one workspace, so a run waits for the one before it."""
+        if self._catalogue is None:
+            raise self._closed()
+        workspace, blocking = self._workspace, lane is self._lane
+        if workspace.dirty:  # An interrupted run may still be going.
+            self._lane.finish()
+        if workspace.pending and workspace.pending[0] is not lane.handle:
+            lane.driver.wait(lane.handle, workspace.pending[1])
+            if blocking:
+                workspace.pending = None
+        was_dirty = workspace.dirty
+        execution = Execution(self.device, layout, workspace, lane, inputs, blocking)
+        if was_dirty and blocking and execution.status:
+            execution.status.reset()
+        return execution
+
+    def _walk(self, execution: Execution) -> Walk:
+        walk = execution.walk(Walk)
+        walk.graphs = self._trusts_graphs and settings.GRAPHS.get()
+        return walk
+
+    def _execute(self, execution: Execution) -> Walk:
+        walk = self._walk(execution)
+        execution.begin(walk)
+        if walk.graphs and self._context.driver.foreign_graphs:
+            trust = execution.layout.loaded.trust
+            if trust.first or trust.changes:
+                addresses = [span.address for span in execution.bound.values()]
+                if trust.wants_check((execution.layout, self._workspace.generation, addresses)):
+                    self._check_replay(execution)
+                    walk = self._walk(execution)
+        walk.run()
+        self._ran = walk.ran
+        return walk
+
+    def _check_replay(self, execution: Execution) -> None:
+        execution.lane.finish()  # An earlier run's failure must not be taken for this one's.
+        if fault := distrust.find_fault(partial(execution.walk, Walk)):
+            self._trusts_graphs = False
+            warnings.warn(
+                f"Graph replay on {self.device} {fault}, so this Program launches each kernel directly. "
+                f"Results are right, but slower. Update the driver, or set {settings.GRAPHS.variable}=0.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        if self._workspace.zeroed.size:
+            execution.lane.submit(Fill.flat(self._workspace.zeroed))
+
+    def _record(
+        self, layout: Layout, inputs: Mapping[str, Value], given: Mapping[str, Buffer], stream: Stream
+    ) -> dict[str, Buffer]:
+        """The graph gets working memory of its own, since it may run at any time."""
+        workspace = Workspace(self._context)
+        execution = Execution(self.device, layout, workspace, stream._lane, inputs, blocking=False)
+        execution.bind_outputs(given)
+        walk = execution.walk(Recording)
+        execution.begin(walk)
+        walk.run()
+        results = execution.to_buffers(walk)
+        checks = (execution.status.check,) if execution.status else ()
+        label = f"program of {sum(map(len, walk.ran))} kernels"
+        stream._enqueue(Work("child", label, walk.schedule.items, checks))
+        self._ran = walk.ran
+        return results

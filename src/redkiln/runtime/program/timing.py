@@ -1,0 +1,53 @@
+"""Measuring a plan on the device's own clock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from redkiln.plan import Launch, Pointer, Segment
+from redkiln.runtime.drivers.operations import Item, Operation
+from redkiln.runtime.lane import Lane, Replay
+from redkiln.runtime.program.walk import Walk
+
+
+def measure(lane: Lane, work: Callable[[], object], repeats: int) -> list[float]:
+    """The seconds that each call's work took. They are queued back to back, which hides the host's time."""
+    driver = lane.driver
+    events = [driver.create_event(timing=True) for _ in range(repeats + 1)]
+    for event in events[:-1]:
+        driver.record(event, lane.handle)
+        work()
+    driver.record(events[-1], lane.handle)
+    lane.finish()
+    return list(map(driver.seconds_between, events, events[1:]))
+
+
+class Profiling(Walk):
+    """Times each kernel in its turn, so that it sees the data that it would see in a run."""
+
+    repeats = 1
+    seconds: list[float]
+
+    def segment(self, segment: Segment) -> None:
+        self.one_by_one(segment)
+
+    def _is_repeatable(self, launch: Launch) -> bool:
+        read, written = set(), set()
+        for argument, access in zip(launch.arguments, self.plan.binaries[launch.binary].access, strict=True):
+            if isinstance(argument, Pointer) and self.plan.buffers[argument.buffer].kind in (
+                "scratch",
+                "output",
+            ):
+                if "read" in access:
+                    read.add(argument.buffer)
+                if "write" in access:
+                    written.add(argument.buffer)
+        return not read & written
+
+    def launch(self, launch: Launch, call: Operation) -> None:
+        if not self._is_repeatable(launch):
+            self.seconds += measure(self.lane, partial(self.submit, call), 1)
+            return
+        chain = Replay(self.lane.driver, [Item(call, (i - 1,) if i else ()) for i in range(self.repeats)])
+        self.seconds.append(min(measure(self.lane, partial(chain.launch, self.lane), 3)) / self.repeats)

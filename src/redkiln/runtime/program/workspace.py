@@ -1,0 +1,115 @@
+"""The working memory that all of a Program's plans and shapes share, and the graphs that point into it."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from redkiln.errors import InputError
+from redkiln.plan import Launch
+from redkiln.runtime.drivers.operations import Copy, Fill, Item, Memory, Span
+from redkiln.runtime.errors import OutOfMemoryError
+from redkiln.runtime.lane import Context, Replay
+from redkiln.runtime.program.loading import Layout, LoadedPlan
+
+MOST_GRAPHS = 64
+_NOTHING = Span.whole(Memory(0, 0, True))
+
+
+class Status:
+    """The word in which kernels report a failed check. It keeps its value until the host has seen it."""
+
+    def __init__(self, context: Context, messages: Sequence[str]) -> None:
+        self._context, self._messages = context, messages
+        self.word, mirror = context.allocate(4), context.allocate(4, pinned=True)
+        self.fetch = Copy.flat(mirror, self.word, 4)
+        self._seen = mirror.bytes().view("<i4")
+        self.reset()
+
+    def reset(self) -> None:
+        self._context.transfers.run(Fill.flat(self.word))
+        self._seen[0] = 0
+
+    def check(self) -> None:
+        """Call it once `fetch` has ended."""
+        if number := int(self._seen[0]):
+            self.reset()
+            known = 0 < number <= len(self._messages)
+            raise InputError(self._messages[number - 1] if known else f"A kernel reported failure {number}.")
+
+
+@dataclass(eq=False)
+class Prepared:
+    """A segment with its sizes and addresses filled in."""
+
+    items: list[Item]
+    launches: list[Launch]  # one for each item
+    positions: list[int]  # of each in its segment
+    addresses: tuple[int, ...]  # of the buffers that can move
+    replay: Replay | None = None
+    uses: int = 0
+
+
+class Workspace:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.arena = self.zeroed = self.staging = self.word = _NOTHING
+        self.late: dict[int, Span] = {}
+        self.prepared: OrderedDict[object, Prepared] = OrderedDict()
+        self.generation = 0
+        self.dirty = True  # A run that did not end may have left anything in `zeroed`.
+        self.pending: tuple[object, Any] | None = None  # the lane and the event of an asynchronous run
+        self._statuses: dict[tuple[Sequence[str], bool], Status] = {}
+
+    def _grown(self, old: int, needed: int, pinned: bool = False) -> Span:
+        """With room to spare, so that slowly growing shapes do not move everything at each run."""
+        if old + old // 4 > needed:
+            try:
+                return self.context.allocate(old + old // 4, pinned)
+            except OutOfMemoryError:
+                pass
+        return self.context.allocate(needed, pinned)
+
+    def fit(self, layout: Layout) -> None:
+        for name, needed in (("arena", layout.arena_bytes), ("zeroed", layout.zeroed_bytes)):
+            old = getattr(self, name).size
+            if needed > old:
+                self.prepared.clear()
+                self.generation += 1
+                self.dirty = True
+                setattr(self, name, _NOTHING)  # The old block goes first, to make room.
+                setattr(self, name, self._grown(old, needed))
+
+    def fit_staging(self, needed: int) -> Span:
+        if needed > (old := self.staging.size):
+            self.staging = _NOTHING
+            self.staging = self._grown(old, needed, pinned=True)
+        return self.staging
+
+    def fit_word(self) -> Span:
+        if not self.word.size:
+            self.word = self.context.allocate(8, pinned=True)
+        return self.word
+
+    def grow_late(self, index: int, needed: int) -> Span:
+        old = self.late.get(index, _NOTHING).size
+        self.late[index] = self._grown(old, max(needed, 1))
+        return self.late[index]
+
+    def status(self, loaded: LoadedPlan, blocking: bool) -> Status | None:
+        """A blocking run has its own word, so that it is never blamed for another run's input."""
+        if loaded.status is None:
+            return None
+        key = loaded.plan.checks, blocking
+        if key not in self._statuses:
+            if len(self._statuses) >= MOST_GRAPHS:
+                self._statuses.clear()
+            self._statuses[key] = Status(self.context, loaded.plan.checks)
+        return self._statuses[key]
+
+    def remember(self, key: object, prepared: Prepared) -> None:
+        self.prepared[key] = prepared
+        if len(self.prepared) > MOST_GRAPHS:
+            self.prepared.popitem(last=False)
