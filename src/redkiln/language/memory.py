@@ -49,7 +49,10 @@ class Array:
     def _access(self, name: str, kinds: list[Type], mask: Operand, *args: Value, **attrs: Any) -> Any:
         condition = None if mask is True or mask is None else as_value(mask).to(BOOL)
         if condition is not None and condition.constant is None:
-            args = (*args, condition)
+            args = (
+                *args,
+                splat(condition, (kinds[0] if kinds else args[-1]).width if condition.width > 1 else 1),
+            )
         elif condition is not None and not condition.constant:
             return constant(0, *kinds[0]) if kinds else None
         results = current().effect(name, kinds, *args, **attrs)
@@ -64,6 +67,7 @@ class Array:
         coherent: bool = False,
     ) -> Value:
         """`coherent` is for what other blocks of this launch wrote, before a `fence`."""
+        width = max(width, mask.width) if isinstance(mask, Value) else width
         position, attrs = self._address(index, width, align)
         attrs |= {"coherent": True} if coherent else {}
         return self._access("load", [Type(self.dtype, width)], mask, position, **attrs)

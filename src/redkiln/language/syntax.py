@@ -14,7 +14,7 @@ from typing import Any
 
 from redkiln.errors import KernelError
 
-RESULT, RUNNING = "_rk_result", "_rk_running"
+RESULT, RUNNING, TURN = "_rk_result", "_rk_running", "_rk_turn"
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Statement:
     reads: set[str]
     defines: set[str] = field(default_factory=set)  # overwritten for sure
     changes: set[str] = field(default_factory=set)  # perhaps assigned, or an item of it is
+    rebinds: set[str] = field(default_factory=set)  # perhaps assigned
     body: list[Statement] = field(default_factory=list)
     orelse: list[Statement] = field(default_factory=list)
     bind: CodeType | None = None  # for: assigns `_rk_item` to the loop's target
@@ -43,10 +44,32 @@ def parse(function: Callable[..., Any]) -> list[Statement]:
     tree = ast.parse(("if 1:\n" if indented else "") + "".join(lines))
     ast.increment_lineno(tree, first - 1 - indented)
     definition = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    captured = _captured(definition.body)
     body = _Jumps().block([_Logic().visit(node) for node in definition.body], None)
     statements = [_statement(node, function.__code__.co_filename) for node in body]
+    _read_through_closures(statements, captured)
     _live_before(statements, {RESULT})
     return statements
+
+
+def _captured(nodes: list[ast.stmt]) -> dict[str, set[str]]:
+    """For each name that holds a local function, the variables that calling it may read."""
+    captured: dict[str, set[str]] = {}
+    for node in (part for statement in nodes for part in ast.walk(statement)):
+        if isinstance(node, ast.FunctionDef):
+            captured.setdefault(node.name, set()).update(_reads(node))
+        elif isinstance(node, ast.Assign):
+            lambdas = [part for part in ast.walk(node.value) if isinstance(part, ast.Lambda)]
+            for name in _stored(node.targets) if lambdas else ():
+                captured.setdefault(name, set()).update(*map(_reads, lambdas))
+    return captured
+
+
+def _read_through_closures(statements: list[Statement], captured: dict[str, set[str]]) -> None:
+    for statement in statements:
+        while more := set().union(*(captured.get(name, ()) for name in statement.reads)) - statement.reads:
+            statement.reads |= more
+        _read_through_closures(statement.body + statement.orelse, captured)
 
 
 def _snippet(text: str, at: ast.AST) -> Any:
@@ -144,7 +167,8 @@ def _reads(node: ast.AST) -> set[str]:
     if isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
         return found - _stored(part.target for part in node.generators) | _reads(node.generators[0].iter)
     if isinstance(node, (ast.Lambda, ast.FunctionDef)):
-        return found - {argument.arg for argument in node.args.args}
+        own = {part.arg for part in ast.walk(node.args) if isinstance(part, ast.arg)} | _stored([node])
+        return found - own | _reads(node.args)
     return found | _stored([node.target]) if isinstance(node, ast.AugAssign) else found
 
 
@@ -163,7 +187,7 @@ def _statement(node: ast.stmt, filename: str) -> Statement:
         targets = getattr(node, "targets", None) or [getattr(node, "target", node)]
         defines, changes = (set().union(*(_targets(t, items) for t in targets)) for items in (False, True))
         code = compile(ast.Module([node], []), filename, "exec")
-        return Statement(ast.stmt, code, location, _reads(node), defines, changes)
+        return Statement(ast.stmt, code, location, _reads(node), defines, changes, defines)
     head = node.iter if isinstance(node, ast.For) else node.test
     statement = Statement(type(node), compile(ast.Expression(head), filename, "eval"), location, _reads(head))
     statement.body = [_statement(part, filename) for part in node.body]
@@ -174,11 +198,14 @@ def _statement(node: ast.stmt, filename: str) -> Statement:
         statement.bind = compile(ast.Module([bind], []), filename, "exec")
         statement.defines = _targets(node.target, False)
     statement.changes = statement.defines.union(*(part.changes for part in statement.body + statement.orelse))
+    statement.rebinds = statement.defines.union(*(part.rebinds for part in statement.body + statement.orelse))
     return statement
 
 
 def _live_before(statements: list[Statement], live: set[str]) -> set[str]:
     for statement in reversed(statements):
+        # Another name, or the caller, may see a list whose items change.
+        live = live | statement.changes - statement.rebinds
         if statement.kind is ast.stmt:
             live = live - statement.defines | statement.reads
         elif statement.kind is ast.If:

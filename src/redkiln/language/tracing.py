@@ -17,8 +17,8 @@ from redkiln.errors import Error, KernelError
 from redkiln.language import control, syntax
 from redkiln.language.builder import current
 from redkiln.language.control import Range, Variables
-from redkiln.language.syntax import RESULT, RUNNING, Statement
-from redkiln.language.values import Value, as_value, binary
+from redkiln.language.syntax import RESULT, RUNNING, TURN, Statement
+from redkiln.language.values import Value, as_value, binary, constant
 from redkiln.symbolic import Expr
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -98,13 +98,66 @@ def _run(statements: list[Statement], names: Variables) -> None:
     for statement in statements:
         builder.location = statement.location
         try:
+            if statement.kind is ast.stmt:
+                exec(statement.code, names)
+                continue
+            containers = {
+                name: names[name] for name in statement.changes - statement.rebinds if name in names
+            }
             _HANDLERS[statement.kind](statement, names)
+            names.update({name: _refill(old, names[name]) for name, old in containers.items()})
         except Exception as error:
             if getattr(error, "located", False) or (
                 isinstance(error, Error) and type(error) is not KernelError
             ):
                 raise
             raise _located(error, statement.code) from error
+
+
+def _refill(old: Any, new: Any) -> Any:
+    """Run-time control flow works on copies of lists and dicts. This puts the outcome into the original."""
+    if (
+        old is new
+        or type(old) is not type(new)
+        or not isinstance(old, (list, tuple, dict))
+        or len(old) != len(new)
+    ):
+        return new
+    items = {key: _refill(old[key], new[key]) for key in (old if isinstance(old, dict) else range(len(old)))}
+    if isinstance(old, tuple):
+        return old if all(item is old[key] for key, item in items.items()) else new
+    for key, item in items.items():
+        old[key] = item
+    return old
+
+
+def _zeros_like(tree: Any) -> Any:
+    def zero(leaf: Any) -> Any:
+        if isinstance(leaf, Value):
+            return constant(0, *leaf.type)
+        return 0 if isinstance(leaf, Expr) else leaf
+
+    return control.map_tree(zero, RESULT, tree)
+
+
+class _ReturnsValue(BaseException):
+    """A loop's body gave the function's result, whose type was unknown when the loop began."""
+
+
+def _loop(statement: Statement, names: Variables, trace: Callable[..., Variables]) -> None:
+    def turn(variables: Variables) -> Variables:
+        names.update(variables)
+        _run(statement.body, names)
+        if RESULT in names and RESULT not in variables and RESULT in statement.carried:
+            raise _ReturnsValue
+        return _pick(statement, names)
+
+    before = _pick(statement, names)
+    try:
+        results = trace(before, turn)
+    except _ReturnsValue:
+        results = trace({**before, RESULT: _zeros_like(names[RESULT])}, turn)
+    _finish(statement, names, results)
 
 
 def _pick(statement: Statement, names: Variables) -> Variables:
@@ -129,10 +182,12 @@ def _run_if(statement: Statement, names: Variables) -> None:
         _finish(statement, names, control.copy_tree(before))
         _run(body, names)
         ends.append(_pick(statement, names))
-        # An arm that has not returned yet needs a result too. Any will do: it is replaced later.
+        # What an arm will never read may be anything: the result before a return, and the rest after a jump.
         for end, other in itertools.permutations(ends, 2):
-            if RESULT in other and RESULT not in end:
-                end[RESULT] = control.map_tree(lambda _: 0, RESULT, other[RESULT])
+            jumped = any(end[name] is False for name in end if name.startswith((RUNNING, TURN)))
+            for name in other:
+                if name not in end and (jumped or name == RESULT):
+                    end[name] = _zeros_like(other[name])
         return ends[-1]
 
     merged = control.branch(condition, lambda: arm(statement.body), lambda: arm(statement.orelse))
@@ -140,19 +195,21 @@ def _run_if(statement: Statement, names: Variables) -> None:
 
 
 def _run_for(statement: Statement, names: Variables) -> None:
-    def turn(item: Any, variables: Variables) -> Variables:
+    def bind(item: Any, variables: Variables) -> Variables:
         assert statement.bind is not None
-        names.update(variables, _rk_item=item)
-        exec(statement.bind, names)
-        _run(statement.body, names)
-        return _pick(statement, names)
+        exec(statement.bind, names, bound := {"_rk_item": item})
+        return variables | bound
+
+    def trace(variables: Variables, turn: Callable[[Variables], Variables]) -> Variables:
+        return control.counted_loop(items, variables, lambda item, current: turn(bind(item, current)))
 
     items = eval(statement.code, names)
     if isinstance(items, Range):
-        _finish(statement, names, control.counted_loop(items, _pick(statement, names), turn))
-    else:
-        for item in items:
-            turn(item, {})
+        _loop(statement, names, trace)
+        return
+    for item in items:
+        names.update(bind(item, {}))
+        _run(statement.body, names)
 
 
 def _run_while(statement: Statement, names: Variables) -> None:
@@ -160,16 +217,10 @@ def _run_while(statement: Statement, names: Variables) -> None:
         names.update(variables)
         return eval(statement.code, names)
 
-    def turn(variables: Variables) -> Variables:
-        names.update(variables)
-        _run(statement.body, names)
-        return _pick(statement, names)
-
-    _finish(statement, names, control.while_loop(_pick(statement, names), test, turn))
+    _loop(statement, names, lambda variables, turn: control.while_loop(variables, test, turn))
 
 
 _HANDLERS: dict[type, Callable[[Statement, Variables], None]] = {
-    ast.stmt: lambda statement, names: exec(statement.code, names),
     ast.If: _run_if,
     ast.For: _run_for,
     ast.While: _run_while,

@@ -132,6 +132,16 @@ class Value:
     def __rmod__(self, other: Operand) -> Value:
         return other - _floor_divide(other, self) * self
 
+    def __pow__(self, exponent: Operand) -> Value:
+        from redkiln.language.math import pow  # It is written in terms of values.
+
+        if self.dtype in INTEGERS and type(exponent) is int and exponent >= 0:
+            return functools.reduce(operator.mul, [self] * exponent, constant(1, *self.type))
+        return pow(self, exponent)
+
+    def __pos__(self) -> Value:
+        return self
+
     def __neg__(self) -> Value:
         return unary("neg", self) if self.dtype in FLOATS else 0 - self
 
@@ -228,6 +238,8 @@ def unify(*operands: Operand, arithmetic: bool = True) -> list[Value]:
 
 
 def binary(name: str, left: Operand, right: Operand) -> Value:
+    if name == "shr" and isinstance(left, Value) and isinstance(right, Value) and left.dtype in INTEGERS:
+        right = right.to(left.dtype) if right.dtype in INTEGERS else right  # The left side decides the sign.
     a, b = unify(left, right)
     if a.dtype == BOOL and name in ("add", "sub", "mul", "div", "shl", "shr"):
         a, b = a.to(I32), b.to(I32)
