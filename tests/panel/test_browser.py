@@ -218,6 +218,14 @@ def test_import_export_and_a_damaged_file(page, machine):
     assert machine.saved() == {}
 
 
+def test_the_redkiln_tab_runs_doctor(page, machine):
+    machine.add_gpu(1, 110003)
+    tab(page, "redkiln")
+    press(page, "Run doctor")
+    expect(page.locator("#rk-doctor")).to_contain_text("gfx1103")
+    expect(page.locator("#rk-doctor")).to_contain_text("/dev/kfd is missing")
+
+
 def test_the_request_behind_a_button_changes_nothing_from_another_origin_or_host(page, machine):
     with page.expect_request("**/queue/join*") as clear:
         press(page, "Clear", "No value changes")

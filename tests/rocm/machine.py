@@ -20,7 +20,20 @@ FIND_LINES = (
     "ConvWinoFuryRxS<2-3>:9.25,0,miopenConvolutionFwdAlgoWinograd\n"
     "4-9-9-3x3-6-7-7-1-0x0-1x1-1x1-0-NCHW-FP32-F=ConvDirectNaiveConvFwd:2,0,miopenConvolutionFwdAlgoDirect\n"
 )
-_FOREIGN_PREFIXES = ("MIOPEN", "ROC", "HIP", "HSA", "AMD_", "CUDA_", "CONDA_PREFIX", "PYTORCH", "REDKILN")
+_FOREIGN_PREFIXES = (
+    "MIOPEN",
+    "ROC",
+    "HIP",
+    "HSA",
+    "AMD_",
+    "CUDA_",
+    "CONDA_PREFIX",
+    "PYTORCH",
+    "REDKILN",
+    "LD_LIBRARY_PATH",
+    "container",
+    "KUBERNETES",
+)
 
 
 @dataclass

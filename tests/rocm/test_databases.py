@@ -156,3 +156,10 @@ def test_info_lists_versions_gpus_and_databases(machine, command):
     assert "Reported as gfx1030" in gpu["note"]
     counted = [(row["owner"], row["kind"], row["records"]) for row in info["databases"]]
     assert counted == [("user", "perf", 1), ("user", "kernel", 1), ("system", "find", 6)]
+
+
+def test_info_finds_the_hip_inside_pytorchs_wheel(machine, command, monkeypatch):
+    machine.write("site/torch/lib/libamdhip64.so")
+    machine.write("site/torch/version.py", "cuda = None\nhip: Optional[str] = '6.2.41133-dd7f95766'\n")
+    monkeypatch.syspath_prepend(machine.root / "site")
+    assert "6.2.41133-dd7f95766" in command("rocm", "info").out

@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
-from redkiln.cli import panel, rocm
+from redkiln.cli import doctor, panel, rocm
 from redkiln.errors import Error
 from redkiln.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(rocm.app, name="rocm")
 app.command()(panel.panel)
+app.command()(doctor.doctor)
 
 
 def _show_version(wanted: bool) -> None:

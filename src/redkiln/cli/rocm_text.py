@@ -14,8 +14,11 @@ def _visible(text: str) -> str:
 
 
 def say(*lines: str, error: bool = False) -> None:
+    stream = sys.stderr if error else sys.stdout
+    encoding = stream.encoding or "utf-8"
     for line in lines:
-        print(line if line.isprintable() else _visible(line), file=sys.stderr if error else sys.stdout)
+        shown = line if line.isprintable() else _visible(line)
+        print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def show_tables(tables: Iterable["Table"]) -> None:

@@ -23,6 +23,9 @@ def _paths() -> dict[str, Path]:
 class Browser:
     def __init__(self) -> None:
         """Build the contents of the Databases tab."""
+        with gr.Row(elem_classes="rk-bar"):
+            self.backup = gr.Dropdown([], label="Backup", interactive=True, filterable=False)
+            self.restore = gr.Button("Restore")
         self._file = gr.Dropdown([], label="Database", interactive=True, filterable=False)
         with gr.Row(elem_classes="rk-bar"):
             query = gr.Textbox(
@@ -31,12 +34,9 @@ class Browser:
             naive = gr.Checkbox(label="Only the naive solver ran", container=False)
             show = gr.Button("Show records")
         self._records = gr.HTML(elem_id="rk-records")
-        with gr.Row(elem_classes="rk-bar"):
-            self.backup = gr.Dropdown([], label="Backup", interactive=True, filterable=False)
-            self.restore = gr.Button("Restore")
         self.outputs = [self._file, self._records, self.backup]
         triggers = [show.click, self._file.input, query.submit, naive.input]
-        connect(triggers, self._show, [self._file, query, naive], [], self._records)
+        connect(triggers, self._show, [self._file, query, naive], [], self._records, slow=True)
 
     def draw(self) -> Updates:
         files, names = list(_paths()), backups.names()

@@ -19,8 +19,12 @@ def connect(
     errors: gr.HTML,
     *,
     js: str | None = None,
+    slow: bool = False,
 ) -> None:
-    """With no triggers and no inputs, the handler runs when the page loads."""
+    """With no triggers and no inputs, the handler runs when the page loads.
+
+    Handlers run one at a time, in the order of the clicks. A `slow` one shows progress, and holds up no other.
+    """
 
     def guarded(*values: Any) -> Updates:
         try:
@@ -35,7 +39,7 @@ def connect(
         list(dict.fromkeys([errors, *outputs])),
         js=js,
         api_visibility="private",
-        show_progress="hidden",
+        show_progress="minimal" if slow else "hidden",
         trigger_mode="always_last",
-        concurrency_id="redkiln",  # one at a time, in the order of the clicks
+        concurrency_id="redkiln-slow" if slow else "redkiln",
     )

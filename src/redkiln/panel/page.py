@@ -9,7 +9,7 @@ from typing import Any
 import gradio as gr
 
 from redkiln.errors import InputError
-from redkiln.panel import fields, markup
+from redkiln.panel import fields, markup, redkiln_tab
 from redkiln.panel.databases import Browser, Question
 from redkiln.panel.events import Updates, connect
 from redkiln.rocm import (
@@ -64,6 +64,8 @@ class _Page:
                 self.browser = Browser()
             with gr.Tab("Import and export"):
                 self._build_exchange()
+            with gr.Tab("redkiln"):
+                redkiln_tab.build()
         self.overview = [self.summary, self.script, *self.profiles.values()]
         self.machine = [self.notice, self.information, *self.browser.outputs]
 

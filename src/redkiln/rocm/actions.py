@@ -73,7 +73,7 @@ def _detect_chip() -> tuple[str, str]:
     if found := topology.visible(topology.gpus(settings.SYSTEM_ROOT.get()), environ):
         gpu = max(found, key=lambda gpu: gpu.compute_units)
         chip = topology.reported_chip(gpu, environ)
-        how = "the GPU" if len(found) == 1 else f"the largest of {len(found)} GPUs"
+        how = "the only GPU" if len(found) == 1 else f"the largest of {len(found)} GPUs"
         if chip != gpu.chip:
             how += f", a {gpu.chip} under {topology.override_variable(gpu, environ)}"
         return chip, how

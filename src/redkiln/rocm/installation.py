@@ -1,5 +1,6 @@
 """What of ROCm is installed, told from files alone: no library is loaded."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -13,7 +14,7 @@ def _existing(paths: Iterable[Path]) -> list[Path]:
     """Each folder once, however many links lead to it."""
     found: dict[Path, Path] = {}
     for path in paths:
-        if path.is_dir():
+        if os.path.isdir(path):
             found.setdefault(path.resolve(), path)
     return list(found.values())
 
@@ -22,14 +23,24 @@ def prefixes(environ: Mapping[str, str]) -> list[Path]:
     """The folders under which a ROCm may have its lib and share."""
     root = settings.SYSTEM_ROOT.get()
     named = [Path(environ[name]) for name in ("ROCM_PATH", "HIP_PATH", "CONDA_PREFIX") if environ.get(name)]
+    named += [Path(entry).parent for entry in environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
     wheels = [
         path for site in sys.path for pattern in ("_rocm_sdk_*", "torch") for path in Path(site).glob(pattern)
     ]
-    return _existing([*named, *sorted(root.glob("opt/rocm*")), *wheels, Path(sys.prefix), root / "usr"])
+    return _existing(
+        [
+            *named,
+            *sorted([*root.glob("opt/rocm*"), *root.glob("opt/rocm/core*")]),
+            *wheels,
+            Path(sys.prefix),
+            root / "usr",
+        ]
+    )
 
 
 def miopen_db_folders(environ: Mapping[str, str]) -> list[Path]:
-    return _existing(prefix / "share/miopen/db" for prefix in prefixes(environ))
+    folder = "bin" if sys.platform == "win32" else "share/miopen/db"
+    return _existing(prefix / folder for prefix in prefixes(environ))
 
 
 def _libraries(prefix: Path, stem: str) -> list[Path]:
@@ -41,7 +52,7 @@ def _libraries(prefix: Path, stem: str) -> list[Path]:
 
 
 def _text(path: Path) -> str:
-    return path.read_text(errors="replace").strip() if path.is_file() else ""
+    return path.read_text(errors="replace").strip() if os.access(path, os.R_OK) else ""
 
 
 def _miopen_version(prefix: Path) -> str:
@@ -50,13 +61,19 @@ def _miopen_version(prefix: Path) -> str:
     return ".".join(re.findall(r"#define MIOPEN_VERSION_(?:MAJOR|MINOR|PATCH) +([0-9]+)", header))
 
 
+def _hip_version(prefix: Path, library: Path) -> str:
+    # PyTorch's copy has no version in its name.
+    in_torch = re.search(r"^hip\b.*= *'(.+)'", _text(prefix / "version.py"), re.MULTILINE)
+    return in_torch[1] if in_torch else library.name.partition(".so.")[2]
+
+
 def components(environ: Mapping[str, str]) -> list[tuple[str, str, Path]]:
     """The name, version and place of each ROCm, HIP and MIOpen. A version that no file tells is empty."""
     found = []
     for prefix in prefixes(environ):
         if version := _text(prefix / ".info/version"):
             found.append(("ROCm", version, prefix))
-        found += [("HIP", path.name.partition(".so.")[2], path) for path in _libraries(prefix, "amdhip64")]
+        found += [("HIP", _hip_version(prefix, path), path) for path in _libraries(prefix, "amdhip64")]
         found += [("MIOpen", _miopen_version(prefix), path) for path in _libraries(prefix, "MIOpen")]
     return list(dict.fromkeys(found))
 

@@ -62,7 +62,7 @@ def _value(variable: catalogue.Variable, saved: Any, root: Path | None, venv: Pa
         return None
     if variable.type == "path":
         return values.check(variable, _expand(text, root, venv))
-    label = re.fullmatch(r"([0-9]+) [-\u2013\u2014] .+", text)
+    label = re.fullmatch(r"([0-9]+)\s+[-\u2013\u2014]\s.+", text)
     return values.check(variable, label[1] if label else text)
 
 

@@ -67,6 +67,8 @@ def decode(data: bytes) -> dict[str, Any]:
         document = json.loads(data)
     except UnicodeDecodeError:
         document = json.loads(data.decode("cp1252"))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
     except RecursionError:
         document = None
     if not isinstance(document, dict):

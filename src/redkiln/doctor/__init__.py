@@ -1,0 +1,1 @@
+"""Finding what stands between redkiln and an AMD GPU."""

@@ -1,0 +1,3 @@
+from rocm.machine import command, machine
+
+__all__ = ["command", "machine"]
