@@ -132,6 +132,8 @@ def widen(x: Node) -> Node:
 
 
 def check(x: Node, valid: Node, message: str) -> Node:
+    if x.graph.condition is not None:
+        valid = apply(ew.OR, valid, ew.NOT(x.graph.condition))
     return ew.CHECK(*_aligned((x, valid), x), message=message)
 
 

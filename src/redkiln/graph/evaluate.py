@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from redkiln import symbolic
-from redkiln.graph.ir import INPUT, Node, ancestors
+from redkiln.graph.ir import INPUT, READ_SIZE, Node, ancestors
 
 
 def evaluate(
@@ -14,11 +14,17 @@ def evaluate(
 ) -> dict[Node, np.ndarray]:
     """The values of `roots` and of all that they depend on."""
     values: dict[Node, np.ndarray] = {}
+    sizes = dict(sizes)
     for node in ancestors(roots):
         if node.op is INPUT:
             values[node] = inputs[node.attrs["name"]]
             continue
+        if node.op is READ_SIZE:
+            sizes[node.attrs["size"].atom.name] = int(values[node.inputs[0]])
         attrs = {name: _numbers(value, sizes) for name, value in node.attrs.items()}
+        if node.op.nests:
+            values[node] = node.op.evaluate(*(values[x] for x in node.inputs), **attrs, sizes=sizes)
+            continue
         with np.errstate(all="ignore"):
             result = node.op.evaluate(*(values[x] for x in node.inputs), **attrs)
             values[node] = np.asarray(result).astype(node.dtype, copy=False)

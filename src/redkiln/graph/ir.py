@@ -16,7 +16,7 @@ import numpy as np
 
 from redkiln.dtypes import DType
 from redkiln.errors import ModelError
-from redkiln.symbolic import Dim, Expr, Shape, ShapeEnv
+from redkiln.symbolic import Dim, Expr, Shape, ShapeEnv, Var, variables
 
 Type: TypeAlias = tuple[DType, Shape]
 Rule: TypeAlias = Callable[..., "Node | None"]
@@ -36,6 +36,7 @@ class Op:
     `evaluate(*arrays)` is the NumPy reference, with every size in the attributes a number.
     `symbolic(env, *arrays)` folds object arrays of sizes, or declines with None.
     A rule takes `*nodes` and returns a simpler equivalent, or declines with None.
+    An op that `nests` holds a graph: its `evaluate` also gets `sizes`, and returns a tuple.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Op:
     evaluate: Callable[..., Any]
     symbolic: Callable[..., Any] | None = None
     folds: bool = True
+    nests: bool = False
     rules: list[Rule] = field(default_factory=list)
 
     def __call__(self, *inputs: Node, **attrs: Any) -> Node:
@@ -98,6 +100,8 @@ IOTA = _leaf(
     "iota",
     lambda dtype, shape, axis: np.broadcast_to(np.indices(shape, np.int64, sparse=True)[axis], shape),
 )
+# The late `size` takes the value of an int64 scalar. Every node that uses the size comes after this one.
+READ_SIZE = Op("read_size", lambda env, x, size: (x.dtype, x.shape), lambda x, **_: x, folds=False)
 
 
 class Graph:
@@ -106,6 +110,8 @@ class Graph:
         self.inputs: dict[str, Node] = {}
         self.outputs: dict[str, Node] = {}
         self.fixed_inputs: dict[str, np.ndarray] = {}  # those whose values decided a shape
+        self.size_readers: dict[Var, Node] = {}  # the READ_SIZE of each late size
+        self.condition: Node | None = None  # while set, checks and loops apply only where it is true
         self.source = ""  # given to the nodes that are added from now on
         self._known: dict[Any, Node] = {}
         self._ids = itertools.count()
@@ -113,6 +119,10 @@ class Graph:
     def input(self, name: str, dtype: DType, shape: Sequence[Dim]) -> Node:
         self.inputs[name] = self.add(INPUT, (), {"name": name, "dtype": dtype, "shape": tuple(shape)})
         return self.inputs[name]
+
+    def placeholder(self, dtype: DType, shape: Shape) -> Node:
+        """Stands for a value inside a loop, while its body is traced."""
+        return self._node(INPUT, (), {"name": None, "dtype": dtype, "shape": shape}, (dtype, shape))
 
     def constant(self, value: Any, dtype: DType | None = None) -> Node:
         array = np.asarray(value, dtype)
@@ -147,7 +157,16 @@ class Graph:
         return node
 
     def _node(self, op: Op, inputs: tuple[Node, ...], attrs: Mapping[str, Any], kind: Type) -> Node:
-        return Node(self, next(self._ids), op, inputs, attrs, *kind, self.source)
+        node = Node(self, next(self._ids), op, inputs, attrs, *kind, self.source)
+        if op is READ_SIZE:
+            self.size_readers[attrs["size"].atom] = node
+        return node
+
+    def readers_for(self, node: Node) -> list[Node]:
+        """The READ_SIZE nodes of the late sizes that `node` uses."""
+        if not self.size_readers or node.op is READ_SIZE:
+            return []
+        return [self.size_readers[var] for var in variables(*sizes_of(node)) if var in self.size_readers]
 
     def _fold(self, op: Op, inputs: tuple[Node, ...], attrs: Mapping[str, Any], kind: Type) -> Node | None:
         dtype, shape = kind
@@ -198,7 +217,8 @@ class Graph:
             successor = replace(node, successors.__getitem__)
             if successor is None:
                 inputs = [successors[x] for x in node.inputs]
-                successor = self.add(node.op, inputs, node.attrs) if inputs else node
+                is_fixed = not (inputs or node.op.nests or self.readers_for(node))
+                successor = node if is_fixed else self.add(node.op, inputs, node.attrs)
             successors[node] = successor
         self.outputs = {name: successors[node] for name, node in self.outputs.items()}
 
@@ -220,7 +240,8 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
     seen = set(roots)
     pending = list(seen)
     while pending:
-        for operand in pending.pop().inputs:
+        node = pending.pop()
+        for operand in (*node.inputs, *node.graph.readers_for(node)):
             if operand not in seen:
                 seen.add(operand)
                 pending.append(operand)
@@ -243,6 +264,14 @@ def uniform_value(node: Node) -> Any:
     while node.op.name in ("broadcast", "reshape"):
         node = node.inputs[0]
     return node.attrs["value"].item() if node.op is CONSTANT and node.attrs["value"].size == 1 else None
+
+
+def sizes_of(node: Node) -> list[Expr]:
+    """The open sizes in the node's shape and attributes."""
+    found: list[Any] = [*node.shape]
+    for value in node.attrs.values():
+        found += value if isinstance(value, tuple) else [value]
+    return [size for size in found if isinstance(size, Expr)]
 
 
 def _has_sizes(value: Any) -> bool:

@@ -47,12 +47,12 @@ class ShapeEnv:
         self._guards[Guard(unbounded - low, ">=")] = self._guards[Guard(high - unbounded, ">=")] = None
         return size_var(name, low, high)
 
-    def new_late_size(self, typical: int, high: int = (1 << 31) - 1) -> Dim:
+    def new_late_size(self, typical: int, high: int = (1 << 31) - 1, low: int = 0) -> Dim:
         """A size that only the run itself finds. No guard can cover it, so only proofs decide."""
         name = f"n{len(self.examples)}"
         self.examples[name] = typical
         self._late.add(name)
-        return size_var(name, 0, high)
+        return size_var(name, low, high)
 
     def is_late(self, *values: Dim) -> bool:
         return bool(self._late) and any(var.name in self._late for var in variables(*values))

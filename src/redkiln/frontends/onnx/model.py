@@ -11,11 +11,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from redkiln.errors import InputError, ModelError, UnsupportedError
-from redkiln.frontends.onnx import reading, support, wire
+from redkiln.frontends.onnx import ops, reading, support, wire  # noqa: F401  (ops registers the operators)
 from redkiln.frontends.onnx.scope import Scope
 from redkiln.frontends.onnx.tensors import TensorReader
 from redkiln.frontends.onnx.wire import Raw
-from redkiln.graph import Graph, Node, build
+from redkiln.graph import Graph, Node, narrow
 from redkiln.plan import Signature
 
 
@@ -45,7 +45,7 @@ class OnnxModel:
         for port, result in zip(self.signature.outputs, results, strict=True):
             if not isinstance(result, Node):
                 raise ModelError(f"the output {port.name!r} is declared as a tensor, but is not one")
-            graph.outputs[port.name] = build.convert(result, port.dtype)
+            graph.outputs[port.name] = narrow.convert(result, port.dtype)
 
 
 def _typed_outputs(proto: onnx.ModelProto, raw: Raw) -> list[onnx.ValueInfoProto]:

@@ -22,7 +22,7 @@ def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 def read_graph(graph: onnx.GraphProto, tensors: TensorReader, raw: Raw) -> Body:
-    constants = {x.name: tensors.dense(x, raw.get(position)) for position, x in enumerate(graph.initializer)}
+    constants = {x.name: tensors.stored(x, raw.get(position)) for position, x in enumerate(graph.initializer)}
     constants |= {tensor.values.name: tensors.sparse(tensor) for tensor in graph.sparse_initializer}
     inputs, outputs = (tuple(port.name for port in ports) for ports in (graph.input, graph.output))
     return Body(inputs, outputs, _statements(graph.node, tensors), constants)
@@ -66,7 +66,7 @@ def read_attribute(attribute: AttributeProto, tensors: TensorReader) -> Any:
         case AttributeProto.STRINGS:
             return tuple(text.decode(errors="replace") for text in attribute.strings)
         case AttributeProto.TENSOR:
-            return tensors.dense(attribute.t)
+            return tensors.stored(attribute.t)
         case AttributeProto.SPARSE_TENSOR:
             return tensors.sparse(attribute.sparse_tensor)
         case AttributeProto.GRAPH:

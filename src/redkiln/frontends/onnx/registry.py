@@ -16,10 +16,10 @@ import numpy as np
 
 from redkiln import dtypes
 from redkiln.errors import UnsupportedError
-from redkiln.frontends.values import fixed_value
+from redkiln.frontends.values import as_sizes, depends_on_inputs, fixed_value, late_sizes
 from redkiln.graph import Graph, Node
-from redkiln.graph.ir import known_value, require
-from redkiln.symbolic import Dim, Expr, ShapeEnv
+from redkiln.graph.ir import require
+from redkiln.symbolic import Dim, ShapeEnv
 
 if TYPE_CHECKING:
     from redkiln.frontends.onnx.scope import Scope
@@ -85,18 +85,23 @@ class Call:
         require(array.size == 1, f"expected one number, got {array.size}")
         return array.item()
 
-    def sizes(self, setting: Setting) -> list[Dim]:
-        """Like `ints`, but what is computed from open sizes stays open."""
-        known = known_value(setting) if isinstance(setting, Node) else None
-        return [
-            n if isinstance(n, Expr) else int(n)
-            for n in (self.array(setting) if known is None else known).flat
-        ]
+    def sizes(self, setting: Setting, signed: bool = False) -> list[Dim]:
+        """Like `ints`, but they stay open or late. Unless `signed`, a late one may not be negative."""
+        return (
+            as_sizes(setting, self.scope.values, signed)
+            if isinstance(setting, Node)
+            else list(self.ints(setting))
+        )
 
     def size(self, setting: Setting) -> Dim:
         sizes = self.sizes(setting)
         require(len(sizes) == 1, f"expected one number, got {len(sizes)}")
         return sizes[0]
+
+    def count(self, setting: Node, signed: bool = False) -> Dim:
+        """Like `size`, for a number that callers change from run to run: it never costs a new plan."""
+        require(setting.shape in ((), (1,)), "expected one number", setting)
+        return late_sizes(setting, signed)[0] if depends_on_inputs(setting) else self.size(setting)
 
     def shape(self, setting: Setting) -> list[Dim]:
         shape = self.sizes(setting)

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from redkiln.errors import ModelError, UnsupportedError
+from redkiln.frontends.onnx.quantised import Quantised
 from redkiln.frontends.onnx.registry import OPERATORS, Call, Value
 from redkiln.frontends.onnx.syntax import Body, Function, Functions, Reference, Statement
-from redkiln.graph import Graph
+from redkiln.frontends.onnx.tensors import constant
+from redkiln.graph import Graph, Node
 
 # What a node with the wrong number or kind of operands makes an operator's function raise.
 _MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
@@ -27,10 +29,12 @@ class Scope:
     names: ChainMap[str, Value] = field(default_factory=ChainMap)
     attributes: Mapping[str, Any] = field(default_factory=dict)  # of the enclosing function's caller
     source: str = ""  # the caller's name, inside a function
+    # Results of DequantizeLinear, so that products can be taken of the integers instead.
+    dequantised: dict[Node, Quantised] = field(default_factory=dict)
 
     def run(self, body: Body, arguments: Mapping[str, Value]) -> list[Value]:
         """Translate `body`, which may use this scope's names, and return its outputs."""
-        names: dict[str, Value] = {name: self.graph.constant(x) for name, x in body.constants.items()}
+        names: dict[str, Value] = {name: constant(self.graph, x) for name, x in body.constants.items()}
         inner = replace(self, names=self.names.new_child({"": None, **names, **arguments}))
         source = self.graph.source
         for statement in body.statements:

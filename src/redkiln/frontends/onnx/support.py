@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import onnx
 
 from redkiln.errors import ModelError, UnsupportedError
-from redkiln.frontends.onnx.ops import OPERATORS
+from redkiln.frontends.onnx.registry import OPERATORS
 from redkiln.frontends.onnx.syntax import Body, Functions, Statement
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from redkiln.errors import ModelError
+from redkiln.frontends.onnx.tensors import Stored
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Body:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     statements: list[Statement]
-    constants: Mapping[str, np.ndarray] = field(default_factory=dict)
+    constants: Mapping[str, Stored] = field(default_factory=dict)
     captures: list[str] = field(init=False)  # names that it uses and does not define
 
     def __post_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,10 @@ from redkiln import dtypes
 from redkiln.dtypes import DType
 from redkiln.errors import ModelError, UnsupportedError
 from redkiln.frontends.onnx.wire import read_bytes
+from redkiln.graph import Graph, Node, build, narrow
+from redkiln.graph.ops.elementwise import BITCAST
+
+_WORTH_PACKING = 4096  # elements
 
 
 def dtype_of(code: int) -> DType:
@@ -19,10 +24,34 @@ def dtype_of(code: int) -> DType:
         dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise UnsupportedError(f"the element type number {code} is unknown") from None
-    if dtype not in dtypes.ALL:
+    if dtype not in dtypes.ALL and dtype not in narrow.ALL:
         name = onnx.TensorProto.DataType.Name(code).lower()
         raise UnsupportedError(f"the element type {name} is not supported; only real numbers and bool are")
     return dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A tensor with two or four elements in each byte."""
+
+    data: np.ndarray
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+Stored = np.ndarray | Packed
+
+
+def constant(graph: Graph, value: Stored) -> Node:
+    if not isinstance(value, Packed):
+        return graph.constant(value)
+    width = narrow.bits(value.dtype)
+    whole_rows = value.shape[-1] * width % 8 == 0
+    codes = narrow.unpack(
+        graph.constant(value.data.reshape(*value.shape[:-1], -1) if whole_rows else value.data), width
+    )
+    codes = codes if whole_rows else build.slice_axis(codes, 0, 0, math.prod(value.shape))
+    return BITCAST(build.reshape(codes, value.shape), dtype=value.dtype)
 
 
 class TensorReader:
@@ -32,23 +61,36 @@ class TensorReader:
         self._path = path
         self.files: dict[Path, None] = {}
 
-    def dense(self, tensor: onnx.TensorProto, data: np.ndarray | None = None) -> np.ndarray:
+    def stored(self, tensor: onnx.TensorProto, data: np.ndarray | None = None) -> Stored:
+        """`data` is the tensor's raw data, if that was read apart from it."""
         dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+        width, count = narrow.bits(dtype), math.prod(shape)
+        size = (count * width + 7) // 8
         try:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                data = self._external(tensor, math.prod(shape) * dtype.itemsize)
+                data = self._external(tensor, size)
             elif tensor.HasField("raw_data"):
                 data = np.frombuffer(tensor.raw_data, np.uint8)
             elif data is None:
                 return numpy_helper.to_array(tensor)
-            return data.view(dtype).reshape(shape)
+            if width >= 8:
+                return data.view(dtype).reshape(shape)
+            if 8 % width == 0 and count > _WORTH_PACKING:
+                return Packed(data.reshape(size), dtype, shape)
+            return numpy_helper.to_array(
+                onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes())
+            )
         except ValueError as error:
             raise ModelError(
                 f"the data of the tensor {tensor.name!r} does not fit its type, {dtype}{list(shape)}"
             ) from error
 
     def sparse(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
-        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        values, indices = self.stored(tensor.values), self.stored(tensor.indices)
+        if isinstance(values, Packed) or isinstance(indices, Packed):
+            raise UnsupportedError(
+                f"the sparse tensor {tensor.values.name!r} has elements of less than a byte"
+            )
         array = np.zeros(tuple(tensor.dims), values.dtype)
         try:
             array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, array.shape)] = (

@@ -9,7 +9,7 @@ from redkiln import dtypes
 from redkiln.dtypes import DType
 from redkiln.graph.ir import Node, Op, Type, require
 from redkiln.graph.ops.views import PAD
-from redkiln.symbolic import Dim, Shape, ShapeEnv
+from redkiln.symbolic import Dim, Shape, ShapeEnv, maximum, minimum
 
 # Named after the elementwise op that combines two values.
 Combiner: TypeAlias = Literal["add", "mul", "minimum", "maximum"]
@@ -32,6 +32,12 @@ def _reduce(x: np.ndarray, axes: tuple[int, ...], combiner: Combiner) -> Any:
     return UFUNCS[combiner].reduce(
         x.astype(wide), axes, wide, keepdims=True, initial=identity(combiner, wide)
     )
+
+
+def _reduce_sizes(env: ShapeEnv, x: np.ndarray, axes: tuple[int, ...], combiner: Combiner) -> Any:
+    pair = {"minimum": minimum, "maximum": maximum}.get(combiner)
+    ufunc = UFUNCS[combiner] if pair is None else np.frompyfunc(pair, 2, 1)
+    return ufunc.reduce(x, axes[0], keepdims=True) if len(axes) == 1 else None
 
 
 def window_positions(
@@ -74,7 +80,7 @@ def _pool(x: np.ndarray, combiner: Combiner, **window: Any) -> Any:
 
 
 # The reduced axes stay, with extent 1.
-REDUCE = Op("reduce", _reduce_type, _reduce)
+REDUCE = Op("reduce", _reduce_type, _reduce, _reduce_sizes)
 # `window`, `strides`, `dilations`, `low` and `high` cover every axis. Padding is the combiner's identity.
 POOL = Op("pool", _pool_type, _pool)
 

@@ -3,18 +3,28 @@
 from redkiln.frontends.onnx.ops import (  # noqa: F401  (each registers its operators)
     activations,
     arithmetic,
+    attention,
     casts,
+    contrib,
+    contrib_attention,
+    contrib_quantised,
+    control,
     convolution,
     creation,
+    defined,
     gathering,
     linear,
     normalisation,
+    ordering,
     pooling,
+    quantisation,
+    recurrent,
     reduction,
     resize,
+    sampling,
+    scattering,
+    sequences,
     shapes,
+    signal,
     slicing,
 )
-from redkiln.frontends.onnx.registry import OPERATORS
-
-__all__ = ["OPERATORS"]

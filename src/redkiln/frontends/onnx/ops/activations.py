@@ -1,12 +1,19 @@
 """Activation functions."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 
 from redkiln.frontends.onnx.ops.arithmetic import formula
-from redkiln.frontends.onnx.registry import Call, operator, require_choice
+from redkiln.frontends.onnx.registry import OPERATORS, Call, operator, require_choice
 from redkiln.graph import Node
 from redkiln.graph import build as b
 from redkiln.graph.ops import elementwise as ew
+
+NAMES = (
+    "Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh",
+    "ThresholdedRelu",
+)  # fmt: skip
 
 
 @operator("Relu")
@@ -88,3 +95,9 @@ def gelu(x: Node, *, approximate: str = "none") -> Node:
     else:
         step = ew.ERF(b.mul(x, math.sqrt(0.5)))
     return b.mul(b.mul(x, 0.5), b.add(step, 1))
+
+
+def named(call: Call, name: str, x: Node, parameters: Mapping[str, float]) -> Node:
+    """Apply the activation that another operator's attribute names, if there is one."""
+    require_choice("activation", name, ("", *NAMES))
+    return OPERATORS[name].function(replace(call, name=name), x, **parameters) if name else x

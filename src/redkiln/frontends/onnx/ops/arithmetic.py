@@ -7,16 +7,18 @@ from typing import Any
 
 from redkiln import dtypes
 from redkiln.frontends.onnx.registry import Call, operator, require_choice
-from redkiln.graph import Node
+from redkiln.graph import Node, narrow
 from redkiln.graph import build as b
-from redkiln.graph.ir import Op
+from redkiln.graph.ir import Op, uniform_value
 from redkiln.graph.ops import elementwise as ew
+from redkiln.graph.ops.reductions import REDUCE
+from redkiln.graph.ops.views import BROADCAST
 
 _PRIMITIVES = {
     "Abs": ew.ABS, "Add": ew.ADD, "And": ew.AND, "BitwiseAnd": ew.AND, "BitwiseNot": ew.NOT,
     "BitwiseOr": ew.OR, "BitwiseXor": ew.XOR, "Ceil": ew.CEIL, "Cos": ew.COS, "Div": ew.DIV,
     "Equal": ew.EQUAL, "Exp": ew.EXP, "Expm1": ew.EXPM1, "Floor": ew.FLOOR, "Less": ew.LESS,
-    "LessOrEqual": ew.LESS_EQUAL, "Log": ew.LOG, "Log1p": ew.LOG1P, "Mul": ew.MUL, "Neg": ew.NEG,
+    "LessOrEqual": ew.LESS_EQUAL, "Log1p": ew.LOG1P, "Mul": ew.MUL, "Neg": ew.NEG,
     "Not": ew.NOT, "Or": ew.OR, "Round": ew.ROUND, "Sigmoid": ew.SIGMOID, "Sin": ew.SIN, "Sqrt": ew.SQRT,
     "Sub": ew.SUB, "Tanh": ew.TANH, "Xor": ew.XOR,
 }  # fmt: skip
@@ -85,6 +87,8 @@ def modulo(call: Call, x: Node, y: Node, *, fmod: int = 0) -> Node:
             b.equal(rest, 0), b.where(b.less(y, 0), -0.0, b.full(call.graph, (), 0, x.dtype)), rest
         )
     too_low = b.where(b.less(rest, 0), b.add(rest, y), rest)
+    if uniform_value(b.less(y, 0)) is False:
+        return too_low
     return b.where(b.less(y, 0), b.where(b.less(0, rest), b.add(rest, y), rest), too_low)
 
 
@@ -113,16 +117,44 @@ def is_nan(x: Node) -> Node:
 
 @operator("IsNaN")
 def test_nan(call: Call, x: Node) -> Node:
-    return is_nan(x)
+    return is_nan(narrow.decode(x))
 
 
 @operator("IsInf")
 def test_infinity(call: Call, x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    x = narrow.decode(x)
     if detect_negative and detect_positive:
         return b.equal(ew.ABS(x), math.inf)
     if detect_negative or detect_positive:
         return b.equal(x, math.inf if detect_positive else -math.inf)
     return b.full(call.graph, x.shape, False, dtypes.BOOL)
+
+
+@operator("Log")
+def log(call: Call, x: Node) -> Node:
+    """The log of a softmax's sum is often near 0, where adding the largest term, 1, would lose the others."""
+    if (
+        x.op is REDUCE
+        and x.attrs["combiner"] == "add"
+        and x.inputs[0].op is ew.EXP
+        and _is_shifted(x.inputs[0].inputs[0])
+    ):
+        shifted, axes = b.widen(x.inputs[0].inputs[0]), x.attrs["axes"]
+        is_top = b.equal(shifted, 0)
+        tops, rest = (
+            b.reduce(b.convert(is_top, shifted.dtype), axes),
+            b.reduce(b.where(is_top, 0, ew.EXP(shifted)), axes),
+        )
+        return b.convert(b.where(b.equal(tops, 1), ew.LOG1P(rest), ew.LOG(b.add(tops, rest))), x.dtype)
+    return ew.LOG(x)
+
+
+def _is_shifted(x: Node) -> bool:
+    return (
+        x.op is ew.SUB
+        and x.inputs[1].op is BROADCAST
+        and x.inputs[1].inputs[0].attrs.get("combiner") == "maximum"
+    )
 
 
 @formula("Reciprocal")

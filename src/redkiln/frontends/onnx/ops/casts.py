@@ -1,22 +1,36 @@
 """Changes of element type."""
 
-from redkiln.frontends.onnx.registry import Call, operator
+from typing import Any
+
+from redkiln import dtypes
+from redkiln.dtypes import DType
+from redkiln.frontends.onnx.registry import Call, operator, require_choice
 from redkiln.frontends.onnx.tensors import dtype_of
-from redkiln.graph import Node
+from redkiln.graph import Node, narrow
 from redkiln.graph import build as b
+from redkiln.graph.ir import SIZES
 from redkiln.graph.ops import elementwise as ew
 
 
-@operator("Cast")
+def _cast(x: Node, dtype: DType, saturate: int, round_mode: Any) -> Node:
+    require_choice("round_mode", round_mode, ("up", "down", "nearest"))
+    if x.op is SIZES and dtype == dtypes.BOOL:  # A comparison of sizes is decided when compiling.
+        return ew.NOT(b.equal(x, 0))
+    return narrow.convert(x, dtype, bool(saturate), round_mode)
+
+
+@operator("Cast", limits="no strings")
 def cast(call: Call, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    return b.convert(x, dtype_of(to))
+    return _cast(x, dtype_of(to), saturate, round_mode)
 
 
-@operator("CastLike")
+@operator("CastLike", limits="no strings")
 def cast_like(call: Call, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
-    return b.convert(x, like.dtype)
+    return _cast(x, like.dtype, saturate, round_mode)
 
 
 @operator("BitCast")
 def bit_cast(call: Call, x: Node, *, to: int) -> Node:
-    return ew.BITCAST(x, dtype=dtype_of(to))
+    dtype = dtype_of(to)
+    x = b.convert(x, dtypes.U8) if x.dtype == dtypes.BOOL else x
+    return b.convert(ew.BITCAST(x, dtype=dtypes.U8 if dtype == dtypes.BOOL else dtype), dtype)

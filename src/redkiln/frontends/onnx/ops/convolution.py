@@ -1,7 +1,8 @@
 """Convolutions."""
 
-from redkiln.frontends.onnx.ops.windows import Window, halves, per_channel, sliding, spans
+from redkiln.frontends.onnx.quantised import integer_conv, scaled
 from redkiln.frontends.onnx.registry import Call, Ints, operator
+from redkiln.frontends.onnx.windows import Window, halves, per_channel, sliding, spans
 from redkiln.graph import Node
 from redkiln.graph import build as b
 from redkiln.graph.ir import require
@@ -23,7 +24,17 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Node:
-    y = CONV(x, w, groups=group, **sliding(x, w.shape[2:], auto_pad, pads, strides, dilations))
+    window = sliding(x, w.shape[2:], auto_pad, pads, strides, dilations)
+    left, right = (call.scope.dequantised.get(factor) for factor in (x, w))
+    if left and right and left.is_uniform and right.varies_only_along(0):
+        y = b.convert(
+            b.mul(
+                scaled(integer_conv(left, right, group, window), left), per_channel(b.widen(right.scale), x)
+            ),
+            x.dtype,
+        )
+    else:
+        y = CONV(x, w, groups=group, **window)
     return y if bias is None else b.add(y, per_channel(bias, y))
 
 

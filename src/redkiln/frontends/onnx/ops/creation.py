@@ -1,33 +1,44 @@
 """Tensors that are made from attributes and shapes."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from redkiln import dtypes, symbolic
+from redkiln.frontends.onnx import tensors
 from redkiln.frontends.onnx.registry import Call, operator
 from redkiln.frontends.onnx.tensors import dtype_of
+from redkiln.frontends.values import depends_on_inputs
 from redkiln.graph import Node
 from redkiln.graph import build as b
-from redkiln.graph.ir import require
+from redkiln.graph.control import late_size
+from redkiln.graph.ir import require, uniform_value
+from redkiln.graph.ops import elementwise as ew
 
 
 @operator("Constant")
 def constant(
     call: Call,
     *,
-    value: np.ndarray | None = None,
+    value: tensors.Stored | None = None,
     sparse_value: np.ndarray | None = None,
     value_float: float | None = None,
     value_floats: tuple[float, ...] | None = None,
     value_int: int | None = None,
     value_ints: tuple[int, ...] | None = None,
 ) -> Node:
-    forms = [(value, None), (sparse_value, None), (value_float, dtypes.F32), (value_floats, dtypes.F32)]
+    forms: list[tuple[Any, Any]] = [
+        (value, None),
+        (sparse_value, None),
+        (value_float, dtypes.F32),
+        (value_floats, dtypes.F32),
+    ]
     forms += [(value_int, dtypes.I64), (value_ints, dtypes.I64)]
     given = [form for form in forms if form[0] is not None]
     require(len(given) == 1, "exactly one of the value attributes must be set")
-    return call.graph.constant(*given[0])
+    stored, dtype = given[0]
+    return tensors.constant(call.graph, stored if dtype is None else np.array(stored, dtype))
 
 
 @operator("ConstantOfShape")
@@ -38,16 +49,39 @@ def constant_of_shape(call: Call, shape: Node, *, value: np.ndarray | None = Non
 
 @operator("Range")
 def arange(call: Call, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
-    step = call.number(delta)
-    require(step != 0, "the step of a range cannot be 0")
-    if start.dtype in dtypes.INTEGERS:
-        span = call.size(limit) - call.size(start)
-        count = symbolic.ceildiv(span if step > 0 else -span, abs(step))
+    first, end, step = (b.widen(b.reshape(x, ())) for x in (start, limit, delta))
+    if any(map(depends_on_inputs, (first, end, step))):
+        count = late_size(_steps(first, end, step), typical=64)
     else:
-        count = math.ceil((float(call.number(limit)) - float(call.number(start))) / float(step))
-    first = b.widen(b.reshape(start, ()))
+        stride = call.number(step)
+        require(stride != 0, "the step of a range cannot be 0")
+        if step.dtype in dtypes.INTEGERS or (
+            float(stride).is_integer() and all(map(_is_whole, (first, end)))
+        ):
+            span = call.size(end) - call.size(first)
+            count = symbolic.ceildiv(span if stride > 0 else -span, int(abs(stride)))
+        else:
+            count = math.ceil((call.number(end) - call.number(first)) / stride)
     positions = b.iota(call.graph, [symbolic.maximum(count, 0)], 0, first.dtype)
     return b.convert(b.add(b.mul(positions, step), first), start.dtype)
+
+
+def _is_whole(x: Node) -> bool:
+    while x.op.name in ("convert", "reshape"):
+        x = x.inputs[0]
+    value = uniform_value(x)
+    return x.dtype in dtypes.INTEGERS or (value is not None and float(value).is_integer())
+
+
+def _steps(first: Node, end: Node, step: Node) -> Node:
+    step = b.check(step, ew.NOT(b.equal(step, 0)), f"node {step.graph.source!r} got a step of 0")
+    first, end, step = (
+        b.convert(x, dtypes.F64 if x.dtype in dtypes.FLOATS else dtypes.I64) for x in (first, end, step)
+    )
+    if step.dtype == dtypes.F64:
+        return ew.CEIL(b.div(b.sub(end, first), step))
+    span = b.where(b.less(step, 0), b.sub(first, end), b.sub(end, first))
+    return b.div(b.add(span, b.sub(ew.ABS(step), 1)), ew.ABS(step))
 
 
 def diagonals(x: Node) -> Node:

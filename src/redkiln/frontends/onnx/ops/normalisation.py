@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from redkiln import dtypes
 from redkiln.errors import UnsupportedError
+from redkiln.frontends.onnx.ops.arithmetic import log
 from redkiln.frontends.onnx.ops.reduction import p_norm, position_of_best
-from redkiln.frontends.onnx.ops.windows import per_channel
 from redkiln.frontends.onnx.registry import Call, Ints, Setting, operator
 from redkiln.frontends.onnx.tensors import dtype_of
+from redkiln.frontends.onnx.windows import per_channel
 from redkiln.graph import Node
 from redkiln.graph import build as b
 from redkiln.graph.ops import elementwise as ew
@@ -29,7 +30,7 @@ def softmax(call: Call, x: Node, *, axis: int | None = None) -> Node:
 def log_softmax(call: Call, x: Node, *, axis: int | None = None) -> Node:
     axes, wide = _softmax_axes(call, x, axis), b.widen(x)
     shifted = b.sub(wide, b.reduce(wide, axes, "maximum"))
-    return b.convert(b.sub(shifted, ew.LOG(b.reduce(ew.EXP(shifted), axes))), x.dtype)
+    return b.convert(b.sub(shifted, log(call, b.reduce(ew.EXP(shifted), axes))), x.dtype)
 
 
 @operator("Hardmax")

@@ -1,9 +1,10 @@
 """Pools over sliding windows and over whole feature maps."""
 
 from redkiln import dtypes, symbolic
+from redkiln.errors import UnsupportedError
 from redkiln.frontends.onnx.ops.reduction import p_norm
-from redkiln.frontends.onnx.ops.windows import Window, sliding, spans
 from redkiln.frontends.onnx.registry import Call, Ints, operator
+from redkiln.frontends.onnx.windows import Window, sliding, spans
 from redkiln.graph import Node
 from redkiln.graph import build as b
 from redkiln.graph.ops import elementwise as ew
@@ -83,7 +84,7 @@ def _places(x: Node, y: Node, kernel: Ints, window: Window, column_major: int) -
     return b.add(b.mul(plane, area), flat)
 
 
-@operator("AveragePool")
+@operator("AveragePool", limits="no dilations with both `ceil_mode` and `count_include_pad`")
 def average_pool(
     call: Call,
     x: Node,
@@ -98,6 +99,11 @@ def average_pool(
 ) -> Node:
     window = sliding(x, kernel_shape, auto_pad, pads, strides, dilations)
     high = _overhang(x, kernel_shape, window, ceil_mode)
+    if ceil_mode and count_include_pad and max(window["dilations"]) > 1:
+        raise UnsupportedError(
+            "ONNX's reference and ONNX Runtime disagree on dilations with both ceil_mode and count_include_pad. "
+            "Pad the input explicitly."
+        )
     total = _pool(b.widen(x), "add", kernel_shape, window, high)
     count = b.full(call.graph, (), 1, dtypes.I64)
     for axis, size in enumerate(kernel_shape):

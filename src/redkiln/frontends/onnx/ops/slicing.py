@@ -32,10 +32,10 @@ def slice_(
     axes: Setting | None = None,
     steps: Node | None = None,
 ) -> Node:
-    env, firsts = call.env, call.sizes(starts)
+    env, firsts = call.env, call.sizes(starts, signed=True)
     chosen = range(len(firsts)) if axes is None else call.ints(axes)
     strides = (1,) * len(firsts) if steps is None else call.ints(steps)
-    for axis, start, end, step in zip(chosen, firsts, call.sizes(ends), strides, strict=True):
+    for axis, start, end, step in zip(chosen, firsts, call.sizes(ends, signed=True), strides, strict=True):
         require(step != 0, "the step of a slice cannot be 0")
         extent = x.shape[b.axis_of(axis, x.rank)]
         start, end = (_from_start(env, position, extent) for position in (start, end))
@@ -100,7 +100,7 @@ def pad(
     mode: str = "constant",
 ) -> Node:
     require_choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
-    amounts = call.sizes(pads)
+    amounts = call.sizes(pads, signed=True)
     chosen = range(x.rank) if axes is None else [b.axis_of(axis, x.rank) for axis in call.ints(axes)]
     require(len(amounts) == 2 * len(chosen), f"expected two pads for each axis, not {amounts}", x)
     low: list[Dim] = [0] * x.rank

@@ -1,0 +1,157 @@
+"""If, Loop and Scan."""
+
+import itertools
+from collections.abc import Sequence
+
+from redkiln.errors import ModelError, UnsupportedError
+from redkiln.frontends.onnx.ops.shapes import unsqueezed
+from redkiln.frontends.onnx.registry import Call, Ints, Value, operator
+from redkiln.frontends.onnx.syntax import Body
+from redkiln.frontends.values import ValueUnknown, depends_on_data, depends_on_inputs
+from redkiln.graph import Node, control
+from redkiln.graph import build as b
+from redkiln.graph.ir import require, uniform_value
+from redkiln.graph.ops import elementwise as ew
+from redkiln.graph.positions import flip
+from redkiln.symbolic import Dim
+
+_MOST_UNROLLED = 1024
+
+
+def _tensors(values: Sequence[Value]) -> list[Node]:
+    nodes = [value for value in values if isinstance(value, Node)]
+    if len(nodes) < len(values):
+        raise ValueUnknown("a sequence or an optional cannot depend on the model's data")
+    return nodes
+
+
+@operator("If", limits="where the data decides, both branches are computed")
+def branch(call: Call, condition: Node, *, then_branch: Body, else_branch: Body) -> tuple[Value, ...]:
+    condition = b.reshape(condition, ())
+    if not depends_on_data(condition):
+        return tuple(call.scope.run(then_branch if call.number(condition) else else_branch, {}))
+    results, failures = [], []
+    for body, taken in (then_branch, condition), (else_branch, ew.NOT(condition)):
+        try:
+            with control.only_if(taken):
+                results.append(_tensors(call.scope.run(body, {})))
+        except ModelError as error:  # A branch need not be valid for the shapes that never take it.
+            failures.append((taken, error))
+    if not results:
+        raise failures[0][1]
+    for taken, failure in failures:
+        return tuple(b.check(x, ew.NOT(taken), str(failure)) for x in results[0])
+    return tuple(control.choose(condition, *pair) for pair in zip(*results, strict=True))
+
+
+@operator(
+    "Loop", limits="if shapes change from turn to turn, the number of turns must be known when compiling"
+)
+def loop(
+    call: Call, limit: Node | None = None, going: Node | None = None, *initial: Value, body: Body
+) -> tuple[Value, ...]:
+    limit, true = limit and b.reshape(limit, ()), call.graph.constant(True)
+    require(bool(limit or going), "a loop needs a trip count or a condition")
+
+    def turn(number: Node, *carried: Value) -> list[Value]:
+        """Whether to go on, the next carried values, and the rows."""
+        shaped = b.reshape(true, going.shape) if going else true
+        again, *results = call.scope.run(
+            body, dict(zip(body.inputs, (number, shaped, *carried), strict=True))
+        )
+        return [b.reshape(_tensors([again])[0], ()) if going else true, *results]
+
+    start = b.reshape(going, ()) if going else true
+    try:
+        return tuple(_rolled(call, limit, start, _tensors(initial), lambda *values: _tensors(turn(*values))))
+    except (control.Irregular, ValueUnknown) as error:
+        if depends_on_data(start) or (limit and depends_on_data(limit)):
+            raise UnsupportedError(f"{error}, and the data decides the number of turns") from error
+    carried, rows = list(initial), []
+    for number in itertools.count():
+        if (limit and number >= call.number(limit)) or not call.number(start):
+            break
+        if number == _MOST_UNROLLED:
+            raise UnsupportedError(f"a loop whose shapes change may take at most {_MOST_UNROLLED} turns")
+        again, *results = turn(call.tensor(number), *carried)
+        start, carried = _tensors([again])[0], results[: len(carried)]
+        rows.append(_tensors(results[len(carried) :]))
+    if not rows:
+        nothing = _tensors(turn(call.tensor(0), *carried)[1 + len(carried) :])
+        return *carried, *(b.broadcast_to(row, (0, *row.shape)) for row in nothing)
+    return *carried, *(
+        b.concat([unsqueezed(row, [0]) for row in column], 0) for column in zip(*rows, strict=True)
+    )
+
+
+def _rolled(
+    call: Call, limit: Node | None, start: Node, initial: list[Node], turn: control.Step
+) -> list[Node]:
+    graph = call.graph
+    trial = turn(*(graph.placeholder(x.dtype, x.shape) for x in (call.tensor(0), *initial)))
+    count: Dim
+    if limit and uniform_value(trial[0]):
+        bound = b.where(start, b.maximum(limit, 0), 0)
+        count = control.late_size(bound, 16) if depends_on_inputs(bound) else call.size(bound)
+    else:
+
+        def step(number: Node, _going: Node, _done: Node, *carried: Node) -> list[Node]:
+            again, *results = turn(number, *carried)
+            done = b.add(number, 1)
+            return [ew.AND(again, b.less(done, limit)) if limit else again, done, *results[: len(carried)]]
+
+        start = ew.AND(start, b.less(0, limit)) if limit else start
+        _, done, *final = control.repeat_while([start, call.tensor(0), *initial], step)
+        if len(trial) == 1 + len(initial):
+            return final
+        count = control.late_size(done, 16)  # The stacks need their size first, so the loop runs again.
+    return control.repeat(graph, count, initial, lambda *values: turn(*values)[1:])
+
+
+@operator("Scan", limits="in opset 8, no sequence lengths")
+def scan(
+    call: Call,
+    *inputs: Node | None,
+    body: Body,
+    num_scan_inputs: int,
+    directions: Ints = (),
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+) -> tuple[Node, ...]:
+    if call.opset < 9 and inputs[0] is not None:
+        raise UnsupportedError("sequence lengths are not supported. Export the model with opset 9 or newer.")
+    operands, zeros = _tensors(inputs[1:] if call.opset < 9 else inputs), itertools.repeat(0)
+    states = len(operands) - num_scan_inputs
+
+    def run(*values: Node) -> list[Node]:
+        layouts = zip(
+            values[states:],
+            scan_input_axes or zeros,
+            directions or scan_input_directions or zeros,
+            strict=False,
+        )
+        lines = [
+            flip(b.move_axis(x, axis, 0), 0) if back else b.move_axis(x, axis, 0) for x, axis, back in layouts
+        ]
+        count = b.joint_shape(call.env, *(line.shape[:1] for line in lines))[0]
+
+        def step(number: Node, *carried: Node) -> list[Node]:
+            arguments = (*carried, *(control.row(line, number) for line in lines))
+            return _tensors(call.scope.run(body, dict(zip(body.inputs, arguments, strict=True))))
+
+        results = control.repeat(call.graph, count, values[:states], step)
+        layouts = zip(
+            results[states:], scan_output_axes or zeros, scan_output_directions or zeros, strict=False
+        )
+        return results[:states] + [
+            b.move_axis(flip(y, 0) if back else y, 0, axis) for y, axis, back in layouts
+        ]
+
+    if call.opset >= 9:
+        return tuple(run(*operands))
+    batch = operands[0].shape[0]
+    return tuple(
+        control.repeat(call.graph, batch, [], lambda number: run(*(control.row(x, number) for x in operands)))
+    )

@@ -1,0 +1,39 @@
+"""Loops. `graph.control` builds them."""
+
+from typing import Any
+
+import numpy as np
+
+from redkiln import dtypes
+from redkiln.graph.evaluate import evaluate
+from redkiln.graph.ir import Graph, Op, Type
+from redkiln.symbolic import Dim, ShapeEnv
+
+
+def _loop_type(env: ShapeEnv, *operands: Any, body: Graph, carried: int, count: Dim | None) -> Type:
+    return dtypes.BOOL, ()
+
+
+def _loop(*operands: np.ndarray, body: Graph, carried: int, count: int | None, sizes: dict[str, int]) -> Any:
+    state, rows, index = list(operands[:carried]), [], 0
+    while state[0] if count is None else index < count:
+        inputs = dict(zip(body.inputs, (np.array(index), *state, *operands[carried:]), strict=True))
+        values = evaluate(body.outputs.values(), inputs, sizes)
+        results = [values[node] for node in body.outputs.values()]
+        state, index = results[:carried], index + 1
+        rows.append(results[carried:])
+    return *state, *([row[number] for row in rows] for number in range(len(body.outputs) - carried))
+
+
+# Runs `body` `count` times, or if that is None, for as long as the first carried value is true.
+# The operands are the first `carried` values, then what the body only reads. The body's inputs are the
+# number of the turn (int64), then one for each operand. Its outputs are the next carried values, then
+# (with a count only) values to stack along a new first axis. Only RESULT may use the node itself.
+LOOP = Op("loop", _loop_type, _loop, folds=False, nests=True)
+# The loop's result for the body's output `number`.
+RESULT = Op(
+    "result",
+    lambda env, loop, number, dtype, shape: (dtype, shape),
+    lambda results, number, dtype, shape: np.reshape(results[number], shape),
+    folds=False,
+)
