@@ -117,7 +117,7 @@ def _encode_binary(binary: model.Binary, target: str, put: Put) -> dict[str, Any
     name = (
         f"kernels/{_safe(target)}/{_safe(binary.symbol)}-{_digest(binary.code)[:16]}.{_safe(binary.format)}"
     )
-    return _plain({**vars(binary), "code": put(name, binary.code)})  # type: ignore[no-any-return]
+    return _plain({**vars(binary), "code": put(name, binary.code)})
 
 
 def _decode_binary(data: Any, get: Get) -> model.Binary:
@@ -127,7 +127,9 @@ def _decode_binary(data: Any, get: Get) -> model.Binary:
         bytes(get(_as(str, data["code"]))),
         _all(str, data["parameters"]),
         _all(str, data["access"]),  # type: ignore[arg-type]
-        *(_as(int, data[key]) for key in ("block_size", "shared_bytes", "dynamic_shared_bytes")),
+        _as(int, data["block_size"]),
+        _as(int, data["shared_bytes"]),
+        _as(int, data["dynamic_shared_bytes"]),
         _as(bool, data["starts_early"]),
     )
 

@@ -122,9 +122,10 @@ class Device:
         return Kernel(self, self._load([binary])[0])
 
     def stream(self, handle: int | None = None) -> Stream:
-        """A new stream, or the one of another library that `handle` names. That one must outlive it."""
+        """A new stream, or the one of another library that `handle` names. Keep that one until its work ends."""
         forbid_in_callback("make a stream")
         driver = self._context.driver
+        self._context.reap()
         if handle is None:
             return Stream(self, Lane(self._context, driver.create_stream()))
         valid = isinstance(handle, int) and handle >= 0 and handle != _PER_THREAD_STREAM

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -29,15 +30,19 @@ class Node:
     """`kind` is kernel, memcpy, memset, host, empty or child. `graph` is None once it has been removed."""
 
     def __init__(self, graph: Graph, work: Work, dependencies: tuple[Node, ...]) -> None:
-        self.graph: Graph | None = graph
+        self._graph: weakref.ref[Graph] | None = weakref.ref(graph)  # A cycle would delay freeing.
         self.kind, self.label, self.dependencies = work.kind, work.label, dependencies
         self._work = work
 
     def __repr__(self) -> str:
         return f"<Node {self.kind}: {self.label}>"
 
+    @property
+    def graph(self) -> Graph | None:
+        return self._graph() if self._graph else None
+
     def _detach(self) -> None:
-        self.graph, self.dependencies, self._work = None, (), Work(self.kind, self.label)
+        self._graph, self.dependencies, self._work = None, (), Work(self.kind, self.label)
 
 
 class Graph(Closeable):

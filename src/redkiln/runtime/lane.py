@@ -10,7 +10,7 @@ import numpy as np
 
 from redkiln import settings
 from redkiln.runtime.drivers.base import Driver
-from redkiln.runtime.drivers.operations import Call, Copy, Item, Operation, Span
+from redkiln.runtime.drivers.operations import Call, Copy, Fill, Item, Operation, Span
 from redkiln.runtime.locks import Lock
 
 # Raises if work that has ended went wrong in a way that the driver does not know of.
@@ -32,19 +32,22 @@ class Context:
         """A lane whose user always waits for it."""
         return Lane(self, self.driver.create_stream(inline=True), public=False)
 
-    def allocate(self, size: int, pinned: bool = False) -> Span:
+    def reap(self) -> None:
+        """Let go of what is held for streams that nobody can wait for any more."""
         for lane in list(self.busy):
             if lane.abandoned:
                 lane.retire_if_done()
+
+    def allocate(self, size: int, pinned: bool = False) -> Span:
+        self.reap()
         return Span.whole(self.driver.allocate(size, pinned))
 
     def order_after_all(self, stream: Any) -> None:
         """Make a driver's stream wait for the work that users' streams have been given."""
         for lane in list(self.busy):
-            if self.driver.stream_handle(lane.handle) != (self.driver.stream_handle(stream) or -1):
-                event = self.driver.create_event(timing=False)
-                self.driver.record(event, lane.handle)
-                self.driver.wait(stream, event)
+            event = self.driver.create_event(timing=False)
+            self.driver.record(event, lane.handle)
+            self.driver.wait(stream, event)
 
     def write(self, target: Span, array: np.ndarray) -> None:
         """Store an array in row-major order, and wait."""
@@ -115,14 +118,19 @@ class Lane:
     def retire_if_done(self) -> None:
         with self._lock:
             if self.driver.stream_done(self.handle):
-                self._held, self._batches = {}, deque()
-                self.context.busy.pop(self, None)
+                self._retire(self._take())
+                if self.abandoned or not self._failure:
+                    self.context.busy.pop(self, None)
 
-    def finish(self) -> None:
-        """Wait for the work given so far, and raise the first thing that went wrong in it."""
+    def _take(self) -> list[_Held]:
         with self._lock:
             batches = [*(held for _, held in self._batches), self._held]
             self._held, self._batches = {}, deque()
+            return batches
+
+    def finish(self) -> None:
+        """Wait for the work given so far, and raise the first thing that went wrong in it."""
+        batches = self._take()
         try:
             self.driver.finish_stream(self.handle)
         except Exception as error:
@@ -140,12 +148,17 @@ class Lane:
             raise failure
 
 
+def _parameters(operation: Operation) -> object:
+    fields = operation if isinstance(operation, tuple) else ()
+    return type(operation), [field.address if isinstance(field, Span) else field for field in fields]
+
+
 class Replay:
     """Items that a driver has made ready to be launched again and again."""
 
     def __init__(self, driver: Driver, items: Sequence[Item], handle: Any = None) -> None:
         self.driver, self.items, self._handle = driver, items, handle
-        self._retired = None  # a handle that launches under way may still need
+        self._retired: Any = None  # a handle that launches under way may still need
         if handle is None and items and settings.GRAPHS.get():
             self._handle = driver.instantiate(items)
 
@@ -175,7 +188,7 @@ class Replay:
         for index, ((old, old_after), (new, after)) in enumerate(zip(self.items, items, strict=True)):
             if after != old_after:
                 return None
-            if old is new:
+            if old is new or (isinstance(old, (Copy, Fill)) and _parameters(old) == _parameters(new)):
                 continue
             if not (isinstance(old, Call) and isinstance(new, Call) and old.function is new.function):
                 return None

@@ -106,14 +106,29 @@ def copies(target: Strided, source: Strided) -> list[Copy]:
     ]
 
 
-def fills(target: Strided, element: bytes) -> list[Fill]:
+def _fill_by_doubling(target: Strided, element: bytes) -> list[Fill | Copy]:
+    """No driver sets 8 bytes at a time, so set the first element, and copy what is set again and again."""
+    words = (int.from_bytes(element[at : at + 4], "little") for at in (0, 4))
+    operations: list[Fill | Copy] = [
+        Fill(target.span.at(4 * i), word, 4, 1, 1, 4) for i, word in enumerate(words)
+    ]
+    for axis in reversed(range(len(target.shape))):
+        done = 1
+        while count := min(done, target.shape[axis] - done):
+            source = target._replace(shape=(1,) * axis + (count, *target.shape[axis + 1 :]))
+            operations += copies(source._replace(span=target.span.at(done * target.strides[axis])), source)
+            done += count
+    return operations
+
+
+def fills(target: Strided, element: bytes) -> Sequence[Fill | Copy]:
+    """Operations that must run in this order."""
+    if 0 in target.shape:
+        return []
     # The shortest pattern, which every driver can set in any number of rows.
     size = next((n for n in (1, 2, 4) if element == element[:n] * (len(element) // n)), None)
     if size is None:
-        halves = target._replace(dtype=np.dtype(np.uint32))
-        return fills(halves, element[:4]) + fills(halves._replace(span=target.span.at(4)), element[4:])
-    if 0 in target.shape:
-        return []
+        return _fill_by_doubling(target, element)
     width, axes = _axes(target)
     height, pitch = axes.pop(0) if axes and axes[0][1] >= width else (1, width)
     value = int.from_bytes(element[:size], "little")

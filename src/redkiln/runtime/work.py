@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
@@ -159,7 +158,7 @@ def fill_work(device: Device, target: Buffer, value: float) -> Work:
     require(device, target, Buffer, "The target")
     with np.errstate(over="ignore"):
         element = np.array(_scalar(target.dtype, value, "The value"), target.dtype).tobytes()
-    operations = fills(target._strided, element) if math.prod(target.shape) else []
+    operations = fills(target._strided, element)
     return Work("memset", f"fill {target._strided} with {value}", _chain(operations))
 
 

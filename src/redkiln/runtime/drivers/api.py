@@ -110,7 +110,11 @@ class Api(ABC):
     def table(cls) -> dict[str, tuple[str, tuple[Any, ...]]]:
         return {name: (str(row[cls.column]), row[2]) for name, row in SHARED.items()} | dict(cls.own)
 
+    def forget_error(self) -> None:  # noqa: B027
+        """Keep a failure that we have dealt with from being found by another library."""
+
     def failure(self, function: Any, code: int) -> DriverError:
+        self.forget_error()
         kind = OutOfMemoryError if code == OUT_OF_MEMORY else DriverError
         return kind(f"{function.__name__} failed with {self.error_name(code)} ({code}).", code)
 

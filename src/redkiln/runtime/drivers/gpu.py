@@ -159,6 +159,7 @@ class GpuDriver(Driver):
         code = self._try(find, byref(address), byref(size), function.module.value, name.encode())
         if code not in (0, abi.NOT_FOUND):
             raise self.api.failure(find, code)
+        self.api.forget_error()
         return None if code else Memory(address.value or 0, size.value, False, function)
 
     def create_stream(self, inline: bool = False) -> Handle:
@@ -297,5 +298,6 @@ class GpuDriver(Driver):
             pointers = _pointers(call)
             parameters = self.api.kernel_node(call, pointers)
             if self._try(self.api.set_kernel, executable.value, executable.nodes[index], byref(parameters)):
+                self.api.forget_error()
                 return False
         return True

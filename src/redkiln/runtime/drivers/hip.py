@@ -99,6 +99,7 @@ class HipApi(Api):
     column = 0
     own: ClassVar = {
         "get_error_name": ("hipGetErrorName", (c_int,)),
+        "take_error": ("hipGetLastError", ()),
         "properties_5": ("hipGetDeviceProperties", (P, c_int)),
         "properties_6": ("hipGetDevicePropertiesR0600", (P, c_int)),
         "bus_id": ("hipDeviceGetPCIBusId", (P, c_int, c_int)),
@@ -119,6 +120,9 @@ class HipApi(Api):
 
     def error_name(self, code: int) -> str:
         return str((self.get_error_name(code) or b"an unknown error").decode())
+
+    def forget_error(self) -> None:
+        self.take_error()
 
     def describe(self, index: int) -> Description:
         offsets = PROPERTIES_6 if self.properties_6 else PROPERTIES_5

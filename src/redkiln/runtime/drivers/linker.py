@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
 import struct
@@ -16,6 +17,7 @@ from redkiln.errors import DeviceError
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _SYMBOL_TABLE, _VARIABLE = 2, 1
+_process = ctypes.CDLL(None)
 _numbers = itertools.count()
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -29,18 +31,21 @@ def _jit() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
-def _variables(code: bytes) -> dict[str, int]:
-    """The size of each global variable that an ELF object defines."""
+def _symbols(code: bytes) -> tuple[dict[str, int], list[str]]:
+    """The size of each global variable that an ELF object defines, and the names that it needs."""
     (start,), (count,) = struct.unpack_from("<Q", code, 40), struct.unpack_from("<H", code, 60)
     sections = [_SECTION.unpack_from(code, start + index * _SECTION.size) for index in range(count)]
-    found = {}
+    variables, needed = {}, []
     for _, kind, _, _, offset, size, link, *_ in sections:
         if kind == _SYMBOL_TABLE:
-            for name, info, _, section, _, length in _SYMBOL.iter_unpack(code[offset : offset + size]):
-                if info & 15 == _VARIABLE and info >> 4 and section:
-                    name += sections[link][4]
-                    found[code[name : code.index(0, name)].decode()] = length
-    return found
+            for at, info, _, section, _, length in _SYMBOL.iter_unpack(code[offset : offset + size]):
+                at += sections[link][4]
+                name, is_global = code[at : code.index(0, at)].decode(), info >> 4
+                if is_global and not section and name != "_GLOBAL_OFFSET_TABLE_":
+                    needed.append(name)
+                elif is_global and info & 15 == _VARIABLE:
+                    variables[name] = length
+    return variables, needed
 
 
 class Library:
@@ -62,11 +67,13 @@ def link_object(code: bytes, symbol: str) -> Library:
     try:
         if not code.startswith(b"\x7fELF"):
             raise ValueError("it is not an ELF object")
-        return Library(llvm.JITLibraryBuilder().add_object_img(code), [symbol], _variables(code))
+        variables, needed = _symbols(code)
+        if missing := [name for name in needed if not hasattr(_process, name)]:
+            raise ValueError(f"it calls {', '.join(missing)}, which the C library lacks")
+        return Library(llvm.JITLibraryBuilder().add_object_img(code), [symbol], variables)
     except (RuntimeError, ValueError, IndexError, struct.error) as error:
         raise DeviceError(
-            f"The kernel {symbol} cannot be loaded on the CPU: {error}. A kernel may call only the C "
-            "library. Compile it again."
+            f"The kernel {symbol} cannot be loaded on the CPU: {error}. Compile it again."
         ) from None
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from redkiln.errors import InputError
+from redkiln.errors import InputError, SimulationError
 from redkiln.plan import Tensor
 from redkiln.runtime.buffer import Buffer
 from redkiln.runtime.device import Device
@@ -136,8 +136,11 @@ class Execution:
         if size and host is not self.workspace.arena:
             walk.submit(Copy.flat(host.at(start), self.workspace.arena.at(start), size))
         self.lane.finish()
+        self.workspace.pending = None
         if self.status:
             self.status.check()
+        if self.lane.driver.tracks_writes and self.workspace.zeroed.bytes().any():
+            raise SimulationError("A kernel left a value in a buffer that must be zero after each run.")
         results, block = {}, host.bytes()
         for tensor in self.plan.outputs:
             span, dtype, shape, _ = walk.tensor(tensor)
@@ -159,5 +162,5 @@ class Execution:
             source = walk.tensor(tensor)
             results[tensor.name] = buffer = self._output(tensor, source.shape)
             self._copy(walk, buffer._strided, source)
-        self.workspace.dirty = False
+        self.workspace.dirty = self.lane.driver.tracks_writes  # A simulated kernel may yet stop halfway.
         return results

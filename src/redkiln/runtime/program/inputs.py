@@ -67,7 +67,7 @@ def _check(port: Port, value: Any, share: Callable[[Any], Value]) -> Value:
         raise InputError(
             f"The input {port.name!r} {problem}, but the model takes {describe(port.dtype, port.shape)}."
         )
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def check_inputs(

@@ -194,8 +194,6 @@ class Program(Closeable):
             self._lane.finish()
         if workspace.pending and workspace.pending[0] is not lane.handle:
             lane.driver.wait(lane.handle, workspace.pending[1])
-            if blocking:
-                workspace.pending = None
         was_dirty = workspace.dirty
         execution = Execution(self.device, layout, workspace, lane, inputs, blocking)
         if was_dirty and blocking and execution.status:
