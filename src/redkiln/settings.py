@@ -76,3 +76,17 @@ PANEL_PASSWORD = Setting("REDKILN_PANEL_PASSWORD", "The password of `redkiln pan
 HIP_LIBRARY: Setting[Path | None] = Setting(
     "REDKILN_HIP_LIBRARY", "The libamdhip64 to load, instead of searching for one", _path, lambda: None
 )
+HIPRTC_LIBRARY: Setting[Path | None] = Setting(
+    "REDKILN_HIPRTC_LIBRARY",
+    "The libhiprtc for the cpp backend, instead of searching for one",
+    _path,
+    lambda: None,
+)
+NVRTC_LIBRARY: Setting[Path | None] = Setting(
+    "REDKILN_NVRTC_LIBRARY",
+    "The libnvrtc for the cpp backend, instead of searching for one",
+    _path,
+    lambda: None,
+)
+BACKEND = Setting("REDKILN_BACKEND", "The default backend: llvm or cpp", str.lower, lambda: "llvm")
+PORTABLE = Setting("REDKILN_PORTABLE", "On NVIDIA, use only what a Radeon has", _switch, lambda: False)

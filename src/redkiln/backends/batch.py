@@ -16,7 +16,7 @@ from redkiln.plan.model import Binary
 from redkiln.targets import Target
 
 # Each is a package beside this file, with an object `BACKEND`.
-_NAMES = ("llvm",)
+_NAMES = ("llvm", "cpp")
 
 
 def get_backend(name: str) -> Backend:

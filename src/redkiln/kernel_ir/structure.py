@@ -79,6 +79,7 @@ class Kernel:
     memories: list[Memory] = field(default_factory=list)
     types: list[Type] = field(default_factory=list)
     body: Block = field(default_factory=Block)
+    labels: dict[int, str] = field(default_factory=dict)  # what the source calls a value; only for people
 
     @property
     def shared_bytes(self) -> int:

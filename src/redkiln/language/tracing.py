@@ -8,7 +8,7 @@ import inspect
 import itertools
 import linecache
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -100,18 +100,27 @@ def _run(statements: list[Statement], names: Variables) -> None:
         try:
             if statement.kind is ast.stmt:
                 exec(statement.code, names)
+                _label(statement.defines, names)
                 continue
             containers = {
                 name: names[name] for name in statement.changes - statement.rebinds if name in names
             }
             _HANDLERS[statement.kind](statement, names)
             names.update({name: _refill(old, names[name]) for name, old in containers.items()})
+            _label(statement.carried, names)
         except Exception as error:
             if getattr(error, "located", False) or (
                 isinstance(error, Error) and type(error) is not KernelError
             ):
                 raise
             raise _located(error, statement.code) from error
+
+
+def _label(chosen: Iterable[str], names: Variables) -> None:
+    labels = current().kernel.labels
+    for name in sorted(chosen):
+        if isinstance(value := names.get(name), Value):
+            labels.setdefault(value.id, name.removeprefix("_rk_"))
 
 
 def _refill(old: Any, new: Any) -> Any:
@@ -198,6 +207,7 @@ def _run_for(statement: Statement, names: Variables) -> None:
     def bind(item: Any, variables: Variables) -> Variables:
         assert statement.bind is not None
         exec(statement.bind, names, bound := {"_rk_item": item})
+        _label(statement.defines, bound)
         return variables | bound
 
     def trace(variables: Variables, turn: Callable[[Variables], Variables]) -> Variables:
