@@ -1,6 +1,25 @@
 """Compile ONNX models into fused kernels for AMD GPUs, NVIDIA GPUs and the CPU."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from redkiln.errors import Error
 from redkiln.version import __version__
 
-__all__ = ["Error", "__version__"]
+if TYPE_CHECKING:
+    from redkiln.compiler import build, compile
+    from redkiln.runtime import Program, load
+
+__all__ = ["Error", "Program", "__version__", "build", "compile", "load"]
+
+# Imported on first use, so that running a bundle never loads the compiler.
+_HOMES = {"build": "compiler", "compile": "compiler", "load": "runtime", "Program": "runtime"}
+_MODULES = ("kernel", "onnx_backend", "rocm", "runtime")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"redkiln.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return importlib.import_module(f"redkiln.{name}")
+    raise AttributeError(f"module 'redkiln' has no attribute {name!r}")

@@ -25,6 +25,11 @@ def working(dtype: DType) -> DType:
     return F32 if dtype in HALVES else dtype
 
 
+def accumulator(dtype: DType) -> DType:
+    """The type in which products of `dtype` are added up."""
+    return I32 if dtype in INTEGERS and dtype.itemsize < 4 else working(dtype)
+
+
 def limits(dtype: DType) -> tuple[float, float]:
     """The least and the greatest value; infinities for floats."""
     if dtype in FLOATS:

@@ -1,1 +1,1 @@
-"""From the graph to kernels."""
+"""From a graph to a plan: layouts, fusion groups, a template for each, and their place in memory."""

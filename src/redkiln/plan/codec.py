@@ -113,14 +113,14 @@ def _decode_array(data: Any, get: Get) -> np.ndarray:
     return array
 
 
-def _encode_binary(binary: model.Binary, target: str, put: Put) -> dict[str, Any]:
+def encode_binary(binary: model.Binary, target: str, put: Put) -> dict[str, Any]:
     name = (
         f"kernels/{_safe(target)}/{_safe(binary.symbol)}-{_digest(binary.code)[:16]}.{_safe(binary.format)}"
     )
     return _plain({**vars(binary), "code": put(name, binary.code)})
 
 
-def _decode_binary(data: Any, get: Get) -> model.Binary:
+def decode_binary(data: Any, get: Get) -> model.Binary:
     return model.Binary(
         _as(str, data["symbol"]),
         _as(str, data["format"]),
@@ -184,7 +184,7 @@ def encode_plan(plan: model.Plan, put: Put) -> dict[str, Any]:
         "guards": [[to_json(guard.value), guard.relation] for guard in plan.guards],
         "preferences": [[to_json(guard.value), guard.relation] for guard in plan.preferences],
         "buffers": [_plain({**vars(buffer), "size": to_json(buffer.size)}) for buffer in plan.buffers],
-        "binaries": [_encode_binary(binary, plan.target, put) for binary in plan.binaries],
+        "binaries": [encode_binary(binary, plan.target, put) for binary in plan.binaries],
         "steps": list(map(_encode_step, plan.steps)),
         "weights": {key: _encode_array(plan.weights[key], put, key) for key in sorted(plan.weights)},
         "fixed_inputs": {name: _encode_array(array, put) for name, array in plan.fixed_inputs.items()},
@@ -269,7 +269,7 @@ def decode_plan(data: Any, get: Get) -> model.Plan:
             inputs=tuple(map(decoder.tensor, data["inputs"])),
             outputs=tuple(map(decoder.tensor, data["outputs"])),
             buffers=tuple(map(decoder.buffer, data["buffers"])),
-            binaries=tuple(_decode_binary(binary, get) for binary in data["binaries"]),
+            binaries=tuple(decode_binary(binary, get) for binary in data["binaries"]),
             steps=decoder.steps(data["steps"]),
             weights={key: _decode_array(array, get) for key, array in data["weights"].items()},
             guards=decoder.guards(data["guards"]),

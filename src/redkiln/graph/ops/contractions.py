@@ -1,4 +1,4 @@
-"""Sums of products. They accumulate in the type that `accumulator` gives."""
+"""Sums of products. They accumulate in the type that `dtypes.accumulator` gives."""
 
 from typing import Any
 
@@ -12,10 +12,6 @@ from redkiln.graph.ops.views import is_zero_padding
 from redkiln.symbolic import ShapeEnv
 
 
-def accumulator(dtype: DType) -> DType:
-    return dtypes.I32 if dtype in dtypes.INTEGERS and dtype.itemsize < 4 else dtypes.working(dtype)
-
-
 def _result(a: Node, b: Node) -> DType:
     """Integers of up to 16 bits may be mixed, and give int32."""
     narrow = all(x.dtype in dtypes.INTEGERS and x.dtype.itemsize < 4 for x in (a, b))
@@ -24,7 +20,7 @@ def _result(a: Node, b: Node) -> DType:
 
 
 def _wide(x: np.ndarray) -> np.ndarray:
-    return x.astype(dtypes.working(x.dtype) if x.dtype in dtypes.FLOATS else accumulator(x.dtype), copy=False)
+    return x.astype(dtypes.accumulator(x.dtype), copy=False)
 
 
 def _dot_type(env: ShapeEnv, a: Node, b: Node) -> Type:

@@ -193,6 +193,8 @@ CONVERT = _register(Elementwise("convert", lambda env, x, dtype: (dtype, x.shape
 BITCAST = _register(Elementwise("bitcast", _bitcast_type, lambda x, dtype: x.view(dtype), smooth=False))
 # The first operand. Where the second is false, the run fails with `message`.
 CHECK = _register(Elementwise("check", _check_type, _check, cost=2))
+# Its operand, but in memory of its own, whose layout is free.
+COPY = Elementwise("copy", lambda env, x: (x.dtype, x.shape), lambda x: x)
 
 
 @CONVERT.rule

@@ -79,6 +79,8 @@ SLICE = _view("slice", lambda env, x, starts, steps, shape: (x.dtype, shape), _s
 PAD = _view("pad", _pad_type, _pad)
 CONCAT = _view("concat", _concat_type, lambda *parts, axis: np.concatenate(parts, axis))
 
+VIEWS = frozenset({RESHAPE, TRANSPOSE, BROADCAST, SLICE, PAD, CONCAT})
+
 
 def _long(shape: Shape) -> list[Dim]:
     return [extent for extent in shape if extent != 1]

@@ -1,0 +1,5 @@
+"""From a model to plans: joins the frontends, lowering, the backends and the cache."""
+
+from redkiln.compiler.api import build, compile
+
+__all__ = ["build", "compile"]

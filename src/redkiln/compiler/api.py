@@ -1,0 +1,94 @@
+"""`compile` and `build`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from redkiln import settings
+from redkiln.compiler.options import Options, names
+from redkiln.compiler.planner import Planner
+from redkiln.compiler.shapes import checked_shapes, request_for, require_all
+from redkiln.compiler.sources import Source
+from redkiln.errors import InputError, TargetError
+from redkiln.frontends import NeedsValue
+from redkiln.plan import Bundle, Plan
+from redkiln.runtime import Device, Program, open_device
+from redkiln.targets import Target, get_target
+
+
+def compile(
+    model: Any,
+    device: str | Device = "auto",
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "model",
+    backend: str | None = None,
+    keep_fp32: Iterable[str] = (),
+) -> Program:
+    """Compile `model` (a path, bytes or an onnx.ModelProto) for `device`.
+
+    With open dimensions that `shapes` does not fix, the work is done at the first run, and the
+    plan then serves other sizes too. `keep_fp32` names nodes that `precision` must not narrow.
+    """
+    options = _options(precision, backend, keep_fp32)
+    source, opened = Source(model), open_device(device)
+    signature, planner = source.signature, Planner(source, options, target_of(opened))
+    fixed, plans = checked_shapes(signature, shapes), []
+    if all(port.name in fixed for port in signature.inputs):
+        with contextlib.suppress(NeedsValue):
+            plans.append(planner.plan(fixed))
+    if (
+        not plans
+        or plans[0].fixed_inputs
+        or signature.optional_inputs
+        or fixed != checked_shapes(signature, None)
+    ):
+        source.model  # noqa: B018  (Later plans must not depend on the file's still being there.)
+
+    def plan_for(inputs: Mapping[str, np.ndarray]) -> Plan:
+        return planner.plan(
+            request_for(signature, fixed, {name: x.shape for name, x in inputs.items()}), inputs
+        )
+
+    return Program(signature, opened, plans, plan_for)
+
+
+def build(
+    model: Any,
+    targets: str | Iterable[str],
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "model",
+    backend: str | None = None,
+    keep_fp32: Iterable[str] = (),
+) -> Bundle:
+    """Compile `model` for each of `targets`, with no device. `shapes` must fix all open dimensions."""
+    options = _options(precision, backend, keep_fp32)
+    chosen = {target.name: target for target in map(get_target, names(targets))}
+    if not chosen:
+        raise InputError("there is no target to build for. Name at least one, such as gfx1100 or cpu.")
+    source = Source(model)
+    fixed = checked_shapes(source.signature, shapes)
+    require_all(source.signature, fixed)
+    return Bundle(source.signature, tuple(Planner(source, options, t).plan(fixed) for t in chosen.values()))
+
+
+def _options(precision: str, backend: str | None, keep_fp32: Iterable[str]) -> Options:
+    return Options(precision, backend or settings.BACKEND.get(), tuple(sorted(names(keep_fp32))))
+
+
+def target_of(device: Device) -> Target:
+    """A GPU keeps the table's count of compute units, so that `compile` and `build` make the same plan."""
+    target = get_target(device.target)
+    if target.kind == "nvidia" and settings.PORTABLE.get():
+        return get_target(f"{target.name.removesuffix(':portable')}:portable")
+    if device.chip and device.chip != target.processor:
+        # Under HSA_OVERRIDE_GFX_VERSION the code is for the chip that HIP names, but must fit the real one.
+        with contextlib.suppress(TargetError):
+            real = get_target(device.chip)
+            least = min(real.registers_per_unit, target.registers_per_unit)
+            return dataclasses.replace(target, registers_per_unit=least, compute_units=real.compute_units)
+    return target if target.is_gpu else dataclasses.replace(target, compute_units=device.compute_units or 1)

@@ -1,0 +1,34 @@
+"""The choices that shape a plan, checked once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from redkiln import dtypes
+from redkiln.backends import get_backend
+from redkiln.dtypes import DType
+from redkiln.errors import InputError
+
+_PRECISIONS = {"model": None, "fp16": dtypes.F16, "bf16": dtypes.BF16}
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str = "model"
+    backend: str = "llvm"
+    keep_fp32: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.precision not in _PRECISIONS:
+            raise InputError(
+                f"unknown precision {self.precision!r}. The known ones are: {', '.join(_PRECISIONS)}."
+            )
+        get_backend(self.backend)
+
+    @property
+    def narrow(self) -> DType | None:
+        return _PRECISIONS[self.precision]
+
+
+def names(given: str | Iterable[str]) -> tuple[str, ...]:
+    """One name, or any number of them."""
+    return tuple(dict.fromkeys([given] if isinstance(given, str) else given))

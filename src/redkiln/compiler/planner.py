@@ -1,0 +1,92 @@
+"""Makes one plan, or finds it in the cache."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from redkiln import cache, kernel_ir
+from redkiln.backends import compile_kernels, get_backend
+from redkiln.compiler.options import Options
+from redkiln.compiler.shapes import Request, add_inputs
+from redkiln.compiler.sources import Source
+from redkiln.errors import InputError
+from redkiln.graph import Graph
+from redkiln.graph.passes import optimise
+from redkiln.kernel_ir import Kernel
+from redkiln.lowering.lower import Lowering
+from redkiln.plan import Binary, Plan
+from redkiln.progress import progress
+from redkiln.targets import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    source: Source
+    options: Options
+    target: Target
+
+    def plan(self, request: Request, values: Mapping[str, np.ndarray] | None = None) -> Plan:
+        values = values or {}
+        key = self.source.digest and cache.key(
+            self.source.digest, self.options, *self._machine(), sorted(request.items())
+        )
+        for plan in cache.load_plans(key) if key else ():
+            if all(
+                name in values and _same(values[name], array) for name, array in plan.fixed_inputs.items()
+            ):
+                return plan
+        lowering = self.lowering(self.graph(request, values))
+        plan = lowering.plan(self.compile(lowering.kernels()))
+        if key:
+            cache.save_plan(key, plan)
+        return plan
+
+    def _machine(self) -> tuple[Any, ...]:
+        version = "" if self.target.simulated else get_backend(self.options.backend).version(self.target)
+        return self.options.backend, version, dataclasses.replace(self.target, dot_types=frozenset())
+
+    def graph(self, request: Request, values: Mapping[str, np.ndarray]) -> Graph:
+        graph = Graph()
+        add_inputs(graph, self.source.signature, request)
+        self.source.model.build(graph, values)
+        if unknown := set(self.options.keep_fp32) - {node.source for node in graph.nodes()}:
+            raise InputError(
+                f"cannot keep {', '.join(map(repr, sorted(unknown)))} in fp32: no such node computes anything. "
+                "`redkiln inspect` lists the nodes of each kernel."
+            )
+        optimise(graph)
+        return graph
+
+    def lowering(self, graph: Graph) -> Lowering:
+        return Lowering(graph, self.target, self.options.narrow, self.options.keep_fp32)
+
+    def compile(self, kernels: Iterable[Kernel]) -> list[Binary]:
+        """Equal kernels compile once, whichever plan or model they come from."""
+        if self.target.simulated:
+            return compile_kernels(kernels, self.target, self.options.backend)
+        machine, keys, fresh = cache.key(*self._machine()), [], []
+        found: dict[str, Binary | None] = {}
+
+        def missing() -> Iterator[Kernel]:
+            for kernel in kernels:
+                keys.append(key := cache.key(machine, hashlib.sha256(kernel_ir.to_bytes(kernel)).hexdigest()))
+                if key not in found:
+                    found[key] = cache.load_binary(key)
+                    if found[key] is None:
+                        fresh.append(key)
+                        yield kernel
+
+        report: Callable[[int, int], None]
+        with progress(f"Compiling for {self.target.name}") as report:
+            compiled = compile_kernels(missing(), self.target, self.options.backend, report)
+        for key, binary in zip(fresh, compiled, strict=True):
+            found[key] = binary
+            cache.save_binary(key, binary)
+        return [binary for key in keys if (binary := found[key])]
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and a.tobytes() == b.tobytes()

@@ -1,0 +1,92 @@
+"""Which of a model's open dimensions are fixed, and which become sizes of the plan."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from redkiln.errors import InputError
+from redkiln.graph import Graph
+from redkiln.plan import Port, Signature
+from redkiln.runtime.program.inputs import describe
+from redkiln.symbolic import Dim
+
+
+@dataclass(frozen=True)
+class Open:
+    """A dimension that the plan leaves open, and the value for which it is made."""
+
+    example: int
+    low: int = 2
+    high: int = (1 << 31) - 1
+
+
+Request: TypeAlias = Mapping[str, tuple[int | Open, ...]]
+
+
+def checked_shapes(
+    signature: Signature, shapes: Mapping[str, Sequence[Any]] | None
+) -> dict[str, tuple[int, ...]]:
+    """The caller's shapes, and those of the inputs that the model fixes itself."""
+    ports = {port.name: port for port in (*signature.inputs, *signature.optional_inputs)}
+    result = {p.name: p.shape for p in signature.inputs if p.shape is not None and not _is_open(p)}
+    for name, shape in (shapes or {}).items():
+        if name not in ports:
+            known = ", ".join(repr(port.name) for port in signature.inputs) or "no inputs"
+            raise InputError(f"a shape is given for {name!r}, which is not an input. The model has {known}.")
+        port = ports[name]
+        try:
+            result[name] = extents = tuple(map(operator.index, shape))
+        except TypeError:
+            raise InputError(
+                f"the shape of {name!r} must be a sequence of whole numbers, not {shape!r}."
+            ) from None
+        declared = (None,) * len(extents) if port.shape is None else port.shape
+        pairs = zip(declared, extents, strict=False)
+        if len(declared) != len(extents) or any(b < 0 or (isinstance(a, int) and a != b) for a, b in pairs):
+            wanted = describe(port.dtype, port.shape)
+            raise InputError(f"the shape {list(extents)} does not fit the input {name!r}, which is {wanted}.")
+    return result  # type: ignore[return-value]
+
+
+def _is_open(port: Port) -> bool:
+    return port.shape is None or not all(isinstance(extent, int) for extent in port.shape)
+
+
+def require_all(signature: Signature, shapes: Mapping[str, Any]) -> None:
+    if missing := [port for port in signature.inputs if port.name not in shapes]:
+        listed = ", ".join(f"{port.name!r} is {describe(port.dtype, port.shape)}" for port in missing)
+        example = "x".join(str(n) if isinstance(n, int) else "N" for n in missing[0].shape or "NN")
+        raise InputError(
+            f"the model has open dimensions: {listed}. Give their sizes, as in --shape {missing[0].name}={example} "
+            "or the argument `shapes`."
+        )
+
+
+def request_for(
+    signature: Signature, fixed: Mapping[str, tuple[int, ...]], seen: Mapping[str, Any]
+) -> Request:
+    """For inputs of the shapes `seen`. Sizes of 0 and 1 change what broadcasts, so they are never open."""
+    ports = {port.name: port for port in (*signature.inputs, *signature.optional_inputs)}
+    request = {}
+    for name, shape in seen.items():
+        declared = shape if fixed.get(name) == shape else ports[name].shape or (None,) * len(shape)
+        request[name] = tuple(
+            n if isinstance(d, int) or n < 2 else Open(n) for d, n in zip(declared, shape, strict=True)
+        )
+    return request
+
+
+def add_inputs(graph: Graph, signature: Signature, request: Request) -> None:
+    """Dimensions with one name and one example are one size."""
+    sizes: dict[Any, Dim] = {}
+    for port in (*signature.inputs, *signature.optional_inputs):
+        shape: list[Dim] = []
+        for axis, extent in enumerate(request.get(port.name, ())):
+            label = port.shape[axis] if port.shape else None
+            key = (label if isinstance(label, str) and label[:1].isalpha() else (port.name, axis)), extent
+            if isinstance(extent, Open) and key not in sizes:
+                sizes[key] = graph.env.new_size(extent.example, extent.low, extent.high)
+            shape.append(sizes[key] if isinstance(extent, Open) else extent)
+        if port.name in request:
+            graph.input(port.name, port.dtype, shape)

@@ -1,0 +1,14 @@
+"""Rewrites that look at more than one node. Local ones are the ops' own rules."""
+
+from redkiln.graph.ir import Graph
+from redkiln.graph.passes.attention import fuse_attention
+from redkiln.graph.passes.contractions import simplify_contractions
+from redkiln.graph.passes.siblings import merge_siblings
+
+__all__ = ["optimise"]
+
+
+def optimise(graph: Graph) -> None:
+    """The result is the same for every target, so a bundle's targets share their weights."""
+    for step in (fuse_attention, simplify_contractions, merge_siblings):
+        step(graph)

@@ -1,0 +1,44 @@
+"""Brings products, convolutions and reductions into the forms that the templates are good at."""
+
+from collections.abc import Callable
+
+from redkiln.graph import build
+from redkiln.graph.ir import CONSTANT, INPUT, Graph, Node
+from redkiln.graph.ops.contractions import CONV, DOT
+from redkiln.graph.ops.elementwise import COPY, Elementwise
+from redkiln.graph.ops.reductions import POOL, REDUCE, identity
+from redkiln.graph.ops.views import VIEWS
+from redkiln.symbolic import product
+
+
+def simplify_contractions(graph: Graph) -> None:
+    # What comes straight from the inputs lies in the caller's layout: no kernel has had a say in it.
+    raw: set[Node] = set()
+    for node in graph.nodes():
+        inline = node.op in VIEWS or isinstance(node.op, Elementwise)
+        if node.op in (INPUT, CONSTANT) or (inline and raw.issuperset(node.inputs)):
+            raw.add(node)
+
+    def replace(node: Node, new: Callable[[Node], Node]) -> Node | None:
+        if node.op in (REDUCE, POOL, DOT, CONV) and any(0 in x.shape for x in node.inputs):
+            return build.full(
+                graph, node.shape, identity(node.attrs.get("combiner", "add"), node.dtype), node.dtype
+            )
+        if node.op is DOT and node.inputs[0].shape[-1] == 1:
+            return build.mul(*(build.convert(new(x), node.dtype) for x in node.inputs))
+        if node.op is CONV and node.inputs[0] in raw and node.attrs["groups"] == 1:
+            return _first_convolution(node, *map(new, node.inputs))
+        return None
+
+    graph.rewrite(replace)
+
+
+def _first_convolution(node: Node, x: Node, w: Node) -> Node | None:
+    """Copy the input once, so that its channels can be innermost, and fill whole vectors."""
+    channels = w.shape[1]
+    if product(w.shape[2:]) == 1 or not isinstance(channels, int):
+        return None
+    step = 4 if channels <= 4 else 8
+    extra = -channels % step if w.op is CONSTANT and channels > 1 else 0
+    low, high = (0,) * x.rank, (0, extra, *(0,) * (x.rank - 2))
+    return CONV(COPY(build.pad(x, low, high)), build.pad(w, low, high), **node.attrs)

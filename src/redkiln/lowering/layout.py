@@ -1,0 +1,77 @@
+"""Chooses the innermost axis in memory of every tensor, over the whole graph.
+
+Convolutions want their channels innermost and give them so; the choice flows forwards through all
+other ops, and a convolution's wish flows backwards to whatever stores its operand. A layout is only
+strides: the graph keeps its logical axes, so no op can mistake one for another.
+"""
+
+from redkiln import symbolic
+from redkiln.graph import Node
+from redkiln.graph.ops.contractions import CONV
+from redkiln.graph.ops.elementwise import Elementwise
+from redkiln.graph.ops.indexing import GATHER
+from redkiln.graph.ops.reductions import POOL, REDUCE
+from redkiln.graph.ops.views import BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE
+from redkiln.lowering.index_maps import as_position, generic_index
+from redkiln.symbolic import Shape
+
+
+def is_depthwise(node: Node) -> bool:
+    return node.op is CONV and node.attrs["groups"] > 1 and node.inputs[1].shape[1] == 1
+
+
+class Layouts:
+    def __init__(self, nodes: list[Node]) -> None:
+        wished: dict[Node, int] = {}
+        for node in reversed(nodes):
+            axis = 1 if node.op is CONV else wished.get(node)
+            if axis is not None and (node.op in (CONV, PAD, SLICE, RESHAPE, TRANSPOSE)):
+                operand = node.inputs[0]
+                inner = _moved(node, axis, node.shape, operand.shape, forwards=False)
+                if inner is not None and operand.shape[inner] != 1:
+                    wished.setdefault(operand, inner)
+        self._innermost: dict[Node, int | None] = {}
+        for node in nodes:
+            self._innermost[node] = wished[node] if node in wished else self._inherited(node)
+
+    def _inherited(self, node: Node) -> int | None:
+        """None where nothing has an opinion, which gives row-major."""
+        if node.op is CONV:
+            return 1
+        known = [axis for x in node.inputs if (axis := self._innermost[x]) is not None]
+        first = self._innermost[node.inputs[0]] if node.inputs else None
+        if isinstance(node.op, Elementwise) or node.op is CONCAT:
+            return known[0] if known else None
+        if node.op in (PAD, SLICE, POOL, REDUCE, RESHAPE, TRANSPOSE):
+            operand = node.inputs[0]
+            axis = self.order(operand)[-1] if node.op is TRANSPOSE else first
+            return None if axis is None else _moved(node, axis, operand.shape, node.shape, forwards=True)
+        if node.op is GATHER and first is not None:
+            index = generic_index(node.shape)
+            position = as_position(node.inputs[1 + first], index)
+            return index.index(position) if position in index and position != 0 else None
+        if node.op is BROADCAST and first is not None and node.inputs[0].shape[first] != 1:
+            return first
+        return None
+
+    def order(self, node: Node) -> tuple[int, ...]:
+        """The axes, from the outermost in memory to the innermost that is longer than 1."""
+        innermost = self._innermost[node]
+        return tuple(sorted(range(node.rank), key=lambda axis: (node.shape[axis] != 1, axis == innermost)))
+
+    def scatters(self, view: Node) -> bool:
+        """Whether this reshape merges the innermost axis into the middle of another."""
+        operand = view.inputs[0]
+        if view.op is not RESHAPE or not operand.rank or not view.rank:
+            return False
+        return _moved(view, self.order(operand)[-1], operand.shape, view.shape, True) != self.order(view)[-1]
+
+
+def _moved(node: Node, axis: int, old: Shape, new: Shape, forwards: bool) -> int | None:
+    if node.op is TRANSPOSE:
+        return node.attrs["axes"].index(axis) if forwards else node.attrs["axes"][axis]
+    if node.op is not RESHAPE:
+        return axis
+    stride = symbolic.product(old[axis + 1 :])
+    matches = (j for j, extent in enumerate(new) if extent != 1 and symbolic.product(new[j + 1 :]) == stride)
+    return next(matches, None) if old[axis] != 1 else None

@@ -1,0 +1,190 @@
+"""Drives lowering: traces one kernel for each distinct group, and puts the plan together."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from redkiln import dtypes, symbolic
+from redkiln import language as k
+from redkiln.dtypes import DType
+from redkiln.graph import Graph, Node
+from redkiln.graph.ir import CONSTANT
+from redkiln.kernel_ir import Kernel
+from redkiln.lowering.anchors import Job
+from redkiln.lowering.arguments import Arguments, Instance, Recipe
+from redkiln.lowering.evaluator import Evaluator
+from redkiln.lowering.fusion import Fusion, Group
+from redkiln.lowering.layout import Layouts
+from redkiln.lowering.precision import PRODUCTS, Precision
+from redkiln.lowering.schedule import schedule
+from redkiln.lowering.storage import Buffers, Placement, Storage
+from redkiln.plan import Binary, Launch, Plan, Segment
+from redkiln.symbolic import Dim, Guard
+from redkiln.targets import Target
+from redkiln.templates.sites import bind_lanes
+from redkiln.templates.template import Context, Template
+
+Choose = Callable[[Template[Any]], Any]
+
+_OVERLAPPING_LAUNCHES = 12
+_PREFERRED_RANGE = 6  # A plan is kept for inputs of up to this many times more or fewer elements.
+
+
+@dataclass
+class _Traced:
+    binary: int
+    arguments: list[Recipe | Dim]
+    blocks: Dim
+    template: str
+    config: dict[str, Any]
+    flops: Dim
+
+
+class Lowering:
+    """Go through `kernels()`, compile them, and hand the binaries to `plan`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        narrow: DType | None = None,
+        keep_fp32: Collection[str] = (),
+        choose: Choose = lambda template: template.configs()[0],
+    ) -> None:
+        nodes = graph.nodes()
+        self.graph, self.target, self.choose = graph, target, choose
+        self.layouts, self.precision = Layouts(nodes), Precision(nodes, narrow, keep_fp32)
+        self.fusion, self.buffers = Fusion(graph, target, self.layouts), Buffers()
+        self.placement = Placement(graph, self.fusion, self.layouts, self.precision, self.buffers)
+        self._launches: list[Launch] = []
+        self._checks: list[str] = []
+
+    def kernels(self) -> Iterator[Kernel]:
+        known: dict[Any, _Traced] = {}
+        for group in self.fusion.groups:
+            if 0 in group.domain or not self.placement.stores[group]:
+                continue
+            instance, description = self._describe(group)
+            if description not in known:
+                kernel, known[description] = self._trace(group, instance, len(known))
+                yield kernel
+            self._launches.append(self._launch(group, instance, known[description]))
+
+    def _reads(self, group: Group, node: Node) -> Storage | None:
+        return None if node in group.members else self.placement.home.get(node)
+
+    def _describe(self, group: Group) -> tuple[Instance, Any]:
+        """The nodes that the group's kernel touches, and a key that holds all that shapes its code."""
+        numbers: dict[Node, int] = {}
+        entries: list[Any] = []
+
+        def layout(storage: Storage) -> Any:
+            return (
+                storage.dtype,
+                storage.strides,
+                storage.alignment,
+                self._is_small(self.buffers.all[storage.buffer].size),
+            )
+
+        def visit(node: Node) -> int:
+            if node not in numbers:
+                if (storage := self._reads(group, node)) is not None:
+                    detail = layout(storage)
+                elif node.op is CONSTANT:
+                    detail = node.attrs["value"].tobytes() if node.attrs["value"].size == 1 else None
+                else:
+                    inputs = tuple([visit(x) for x in node.inputs])
+                    factors = self.precision.multiplied(node) if node.op in PRODUCTS else None
+                    detail = node.op, inputs, tuple(node.attrs.items()), node in group.members, str(factors)
+                numbers[node] = len(entries)
+                entries.append(
+                    (node.dtype, node.shape, detail, self.layouts.order(node), node in self.precision.exact)
+                )
+            return numbers[node]
+
+        stores = self.placement.stores[group]
+        written = tuple((visit(node), layout(storage)) for node, storage in stores)
+        description = visit(group.anchor), written, tuple(entries)
+        return Instance(list(numbers), stores, self.placement.home, self.buffers), description
+
+    def _is_small(self, size: Dim) -> bool:
+        return self.graph.env.at_most(size, (1 << 31) - (1 << 24))
+
+    def _trace(self, group: Group, instance: Instance, number: int) -> tuple[Kernel, _Traced]:
+        storages = [s for node in instance.nodes if (s := self._reads(group, node))] + [
+            s for _, s in instance.stores
+        ]
+        sizes = [self.buffers.all[storage.buffer].size for storage in storages]
+        sizes += [
+            symbolic.product(x.shape) * (x.dtype.itemsize if x.op is CONSTANT else 1) for x in instance.nodes
+        ]
+        small = all(map(self._is_small, dict.fromkeys(sizes)))
+        # Short formulas do where all that is stored is rounded to 16 bits anyway.
+        exact = any(storage.dtype not in dtypes.HALVES for _, storage in instance.stores)
+        exact = exact or not self.precision.exact.isdisjoint(instance.nodes)
+        arguments = Arguments(instance, self._checks, small)
+        evaluator = Evaluator(self.placement.home, group.members, arguments, exact)
+        context = Context(self.target, self.graph.env, arguments.workspace)
+        stores = [(place, *store) for place, store in enumerate(instance.stores)]
+        template = Job(group, stores, evaluator, context, self.layouts, self.precision).template()
+        config = self.choose(template)
+        blocks, block_size = template.geometry(config)
+        with k.Builder(
+            template.name, self.target, block_size, dtypes.I32 if small else dtypes.I64
+        ) as builder:
+            bind_lanes()
+            template.emit(config)
+        found = arguments.recipes | builder.sizes
+        parameters = [found[place] for place in range(len(found))]
+        return builder.kernel, _Traced(
+            number, parameters, blocks, template.name, config._asdict(), template.flops
+        )
+
+    def _launch(self, group: Group, instance: Instance, traced: _Traced) -> Launch:
+        computed = [x for x in instance.nodes if x.inputs and self._reads(group, x) is None]
+        sources = dict.fromkeys(
+            node.source for node in sorted(computed, key=lambda node: node.id) if node.source
+        )
+        moved = [(x, s.dtype) for x in instance.nodes if (s := self._reads(group, x))]
+        moved += [(node, storage.dtype) for node, storage in instance.stores]
+        arguments = tuple(item(instance) if callable(item) else item for item in traced.arguments)
+        weights = (self.buffers.all[x.buffer] for x in arguments if not isinstance(x, (int, symbolic.Expr)))
+        traffic = sum(symbolic.product(node.shape) * dtype.itemsize for node, dtype in moved)
+        traffic += sum(buffer.size for buffer in weights if buffer.kind == "weight")
+        name = f"{traced.template}_{len(self._launches)}"
+        grid = traced.blocks, 1, 1
+        return Launch(
+            traced.binary,
+            grid,
+            arguments,
+            (),
+            name,
+            traced.template,
+            tuple(sources),
+            traced.config,
+            traced.flops,
+            traffic,
+        )
+
+    def plan(self, binaries: Sequence[Binary]) -> Plan:
+        env, window = self.graph.env, _OVERLAPPING_LAUNCHES if self.target.is_gpu else 1
+        launches, buffers = schedule(self._launches, binaries, self.buffers.all, env.example, window)
+        elements = sum(symbolic.product(x.shape) for x in self.graph.inputs.values() if not x.is_static)
+        usual = env.example(elements)
+        near = (
+            Guard(elements * _PREFERRED_RANGE - usual, ">="),
+            Guard(usual * _PREFERRED_RANGE - elements, ">="),
+        )
+        return Plan(
+            self.target.name,
+            self.placement.inputs,
+            self.placement.outputs,
+            tuple(buffers),
+            tuple(binaries),
+            (Segment(tuple(launches)),),
+            self.buffers.weights,
+            env.guards,
+            near if usual else (),
+            self.graph.fixed_inputs,
+            tuple(self._checks),
+        )

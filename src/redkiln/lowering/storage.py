@@ -1,0 +1,141 @@
+"""Where each stored tensor lies: a buffer, an offset and strides."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from redkiln import symbolic
+from redkiln.dtypes import DType
+from redkiln.graph import Graph, Node
+from redkiln.lowering.fusion import Fusion, Group
+from redkiln.lowering.layout import Layouts
+from redkiln.lowering.precision import Precision
+from redkiln.plan import Buffer, Packing, Pointer, Tensor
+from redkiln.symbolic import Dim, Shape
+
+
+@dataclass(frozen=True)
+class Storage:
+    buffer: int
+    dtype: DType
+    strides: Shape
+    order: tuple[int, ...]  # the axes, from the outermost to the innermost
+    offset: Dim = 0  # elements, like the strides
+
+    @property
+    def pointer(self) -> Pointer:
+        return Pointer(self.buffer, self.offset * self.dtype.itemsize)
+
+    @property
+    def alignment(self) -> int:
+        return int(np.gcd(256, symbolic.alignment(self.pointer.offset)))
+
+    def position(self, index: Shape) -> Dim:
+        return symbolic.recombine(sum((i * stride for i, stride in zip(index, self.strides, strict=True)), 0))
+
+
+def row_major(shape: Shape) -> tuple[int, ...]:
+    return tuple(sorted(range(len(shape)), key=lambda axis: shape[axis] != 1))
+
+
+def dense(buffer: int, dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Storage:
+    order = row_major(shape) if order is None else tuple(order)
+    strides = {
+        axis: symbolic.product(shape[a] for a in order[place + 1 :]) for place, axis in enumerate(order)
+    }
+    return Storage(buffer, dtype, tuple(strides[axis] for axis in range(len(shape))), order)
+
+
+class Buffers:
+    """The plan's buffers and weights, as they are asked for."""
+
+    def __init__(self) -> None:
+        self.all: list[Buffer] = []
+        self.weights: dict[str, np.ndarray] = {}
+        self._names: dict[tuple[Node, DType], str] = {}
+        self._shared: dict[Any, int] = {}
+
+    def new(self, kind: Any, name: str, dtype: DType, count: Dim, packing: Packing = ()) -> int:
+        self.all.append(Buffer(kind, name, count * dtype.itemsize, packing))
+        return len(self.all) - 1
+
+    def status(self) -> int:
+        if "status" not in self._shared:
+            self._shared["status"] = self.new("status", "", np.dtype(np.int32), 1)
+        return self._shared["status"]
+
+    def weight(self, node: Node, stored: DType, packing: Packing, dtype: DType, count: Dim) -> int:
+        """A constant, kept as `stored`, which `packing` turns into `count` elements of `dtype`."""
+        if (node, stored) not in self._names:
+            array = np.asarray(node.attrs["value"]).astype(stored, order="C", copy=False)
+            digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
+            digest.update(array.reshape(-1).view(np.uint8).data)
+            self._names[node, stored] = name = digest.hexdigest()[:32]
+            self.weights.setdefault(name, array)
+        key = self._names[node, stored], packing
+        if key not in self._shared:
+            self._shared[key] = self.new("weight", key[0], dtype, count, packing)
+        return self._shared[key]
+
+
+class Placement:
+    """`home` is where other kernels read a node; `stores` has all that each group writes."""
+
+    def __init__(
+        self, graph: Graph, fusion: Fusion, layouts: Layouts, precision: Precision, buffers: Buffers
+    ) -> None:
+        self._buffers = buffers
+        self.home = {node: self._new("input", name, node, node.dtype) for name, node in graph.inputs.items()}
+        self.inputs = tuple(
+            Tensor(name, x.dtype, x.shape, self.home[x].buffer) for name, x in graph.inputs.items()
+        )
+        self.outputs: tuple[Tensor, ...] = ()
+        self.stores: dict[Group, list[tuple[Node, Storage]]] = defaultdict(list)
+        places: dict[Node, list[Storage]] = defaultdict(list)
+        copies = {group.destination: group for group in fusion.groups if group.destination is not None}
+
+        def send(node: Node, destination: Any, storage: Storage) -> None:
+            if destination in copies:
+                self.stores[copies[destination]].append((node, storage))
+            else:
+                places[node].append(storage)
+
+        def settle(node: Node, anywhere: bool = False) -> None:
+            """Let readers use a place that the node must go to in any case, if it suits them."""
+            dtype, order = precision.stored(node), layouts.order(node)
+            suitable = (s for s in places[node] if anywhere or (s.dtype, s.order[-1:]) == (dtype, order[-1:]))
+            self.home[node] = next(suitable, None) or self._new("scratch", node.source, node, dtype, order)
+            if self.home[node] not in places[node]:
+                places[node].insert(0, self.home[node])
+
+        for name, node in graph.outputs.items():
+            storage = self._new("output", name, node, node.dtype)
+            self.outputs += (Tensor(name, node.dtype, node.shape, storage.buffer),)
+            send(node, name, storage)
+        for concat in reversed(fusion.assembled):
+            settle(concat, anywhere=all(user is concat for user in fusion.users[concat]))
+            axis = concat.attrs["axis"]
+            for whole in places[concat]:
+                start: Dim = 0
+                for number, part in enumerate(concat.inputs):
+                    send(
+                        part,
+                        (concat, number),
+                        replace(whole, offset=whole.offset + start * whole.strides[axis]),
+                    )
+                    start += part.shape[axis]
+        for node, group in fusion.group_of.items():
+            if node in fusion.kept:
+                settle(node)
+            self.stores[group] += [(node, storage) for storage in places[node]]
+
+    def _new(
+        self, kind: str, name: str, node: Node, dtype: DType, order: Sequence[int] | None = None
+    ) -> Storage:
+        return dense(
+            self._buffers.new(kind, name, dtype, symbolic.product(node.shape)), dtype, node.shape, order
+        )

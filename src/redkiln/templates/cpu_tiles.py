@@ -1,0 +1,99 @@
+"""The CPU's register-tiled product, on panels that are packed into a thread's own memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from redkiln import dtypes, symbolic
+from redkiln import language as k
+from redkiln.dtypes import DType
+from redkiln.language import math as km
+from redkiln.symbolic import Dim, ceildiv
+from redkiln.targets import Target
+from redkiln.templates.operands import Operand
+from redkiln.templates.sites import Mask, Site, clamped, lane
+
+
+def vector_lanes(target: Target, dtype: DType) -> int:
+    return target.vector_bytes // dtype.itemsize
+
+
+def most_rows(target: Target, vectors: int) -> int:
+    """Rows of `vectors` accumulators that leave registers for a row of b and one element of a."""
+    return min((target.registers - vectors - 2) // vectors, 14)
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    dtype: DType
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    @k.function
+    def update(
+        self,
+        sums: k.Array,
+        corner: Dim,
+        pitch: int,
+        add: Mask,
+        depth: Dim,
+        a: Callable[[int, Dim], k.Value],
+        b: Callable[[Dim, int], k.Value],
+    ) -> None:
+        """Set the tile at `corner` to the sum of a(row, step) * b(step, vector), or `add` that to it."""
+        places = [corner + i * pitch + j * self.lanes for i in range(self.rows) for j in range(self.vectors)]
+        totals = [k.constant(0, self.dtype, self.lanes)] * len(places)
+        if add:
+            totals = [sums.load(place, self.lanes) for place in places]
+        for step in k.steps(depth, unroll=1 if len(places) > 12 else 2):
+            line = [b(step, vector) for vector in range(self.vectors)]
+            for row in k.unroll(self.rows):
+                factor = k.splat(a(row, step), self.lanes)
+                for place, x in enumerate(line, row * self.vectors):
+                    totals[place] = _multiply_add(factor, x, totals[place])
+        for place, total in zip(places, totals, strict=True):
+            sums.store(place, total)
+
+
+def loop_length(value: Dim) -> Dim:
+    """A count as one variable, which keeps the expressions inside its loop short."""
+    return value if isinstance(value, int) else k.index(value, max(symbolic.bounds(value)[1], 1) + 1)
+
+
+def _multiply_add(a: k.Value, b: k.Value, c: k.Value) -> k.Value:
+    return km.fma(a, b, c) if c.dtype in dtypes.FLOATS else a * b + c
+
+
+@k.function
+def pack_rows(
+    operand: Operand, panel: k.Array, pitch: int, batch: Dim, row: Dim, rows: Dim, start: Dim, depth: Dim
+) -> None:
+    """panel[r * pitch + c] = operand[batch, row + r, start + c]. Rows past the end repeat the last."""
+    lanes = vector_lanes(k.target(), panel.dtype)
+    width = operand.width_along(2, lanes)
+    if width == 1 and operand.runs_along(2, lanes):
+        width = lanes
+    for r in k.steps(rows):
+        line = clamped(row + r, operand.shape[1])
+        for chunk in k.steps(ceildiv(depth, width), unroll=4):
+            column = start + chunk * width + lane(width)
+            site = Site((batch, line, column), width).within(column, operand.shape[2])
+            panel.store(r * pitch + chunk * width, operand.load_or_zero(site, panel.dtype))
+
+
+@k.function
+def pack_columns(
+    operand: Operand, panel: k.Array, columns: int, batch: Dim, first: Dim, start: Dim, depth: Dim
+) -> None:
+    """panel[c * columns + r] = operand[batch, first + r, start + c], and zero for rows past the end."""
+    lanes = vector_lanes(k.target(), panel.dtype)
+    for c in k.steps(depth):
+        step = k.index(start + c, operand.shape[2])
+        for offset in k.unroll(0, columns, lanes):
+            row = first + offset + lane(lanes)
+            site = Site((batch, row, step), lanes).within(row, operand.shape[1])
+            panel.store(c * columns + offset, operand.load_or_zero(site, panel.dtype))

@@ -1,0 +1,91 @@
+"""The two loaders of a main loop: asynchronous copies where the chip has them, and registers elsewhere."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from redkiln import language as k
+from redkiln.symbolic import Dim
+from redkiln.templates.sites import clamped
+from redkiln.templates.template import begin
+from redkiln.templates.tiles import LoadedTile
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A tile that is filled anew for each step, from `corner(step)`: a batch, a row and a column."""
+
+    tile: LoadedTile
+    corner: Callable[[Dim], tuple[Dim, Dim, Dim]]
+
+
+def copies_needed(steps: Dim, stages: int) -> int:
+    return max(min(stages, steps), 1) if isinstance(steps, int) else stages
+
+
+@k.function
+def copy_ahead(
+    streams: Sequence[Stream],
+    steps: Dim,
+    stages: int,
+    first: Callable[[], None],
+    work: Callable[[State, Dim, Dim], State],
+    state: State,
+) -> State:
+    """Run `work(state, step, copy)` for each step, with up to `stages - 1` later tiles under way.
+
+    `first` starts any other loads. Copies that it starts have arrived by the first step.
+    """
+    all_fit = isinstance(steps, int) and steps <= stages
+    ahead = k.unroll(steps if all_fit else stages - 1)  # type: ignore[arg-type]
+    # Weights do not depend on the previous kernel, so they travel while it ends.
+    for stream in streams:
+        for step in ahead * stream.tile.operand.is_constant:
+            stream.tile.copy(step, *stream.corner(step))
+    begin()
+    for step in ahead:
+        for stream in streams:
+            if not stream.tile.operand.is_constant:
+                stream.tile.copy(step, *stream.corner(step))
+        if step == 0:
+            first()
+        k.commit_copies()
+    for step in k.steps(steps, unroll=1):
+        k.wait_copies(max(len(ahead) - 1, 0))
+        k.barrier()
+        if not all_fit and k.below(step + len(ahead), steps):
+            later = k.index(step + len(ahead), steps)
+            for stream in streams:
+                stream.tile.copy(later % stages, *stream.corner(later))
+        k.commit_copies()
+        state = work(state, step, step % stages)
+    k.wait_copies(0)
+    return state
+
+
+@k.function
+def load_ahead(
+    streams: Sequence[Stream],
+    steps: Dim,
+    stages: int,
+    first: Callable[[], None],
+    work: Callable[[State, Dim, Dim], State],
+    state: State,
+) -> State:
+    """The same, with the next tile waiting in registers. A second stage saves a barrier in each step."""
+    begin()
+    fetched = [stream.tile.fetch(*stream.corner(0)) for stream in streams]
+    first()
+    for step in k.steps(steps, unroll=1):
+        if stages == 1 and steps != 1:
+            k.barrier()
+        for stream, values in zip(streams, fetched, strict=True):
+            stream.tile.put(step % stages, values)
+        if steps != 1:
+            # The last step loads its own tile again, which costs less than a branch or a mask.
+            fetched = [stream.tile.fetch(*stream.corner(clamped(step + 1, steps))) for stream in streams]
+        k.barrier()
+        state = work(state, step, step % stages)
+    return state

@@ -1,0 +1,139 @@
+"""Tiles of an operand in shared memory: how a block fills them, and how a wave reads fragments."""
+
+from collections.abc import Iterator
+
+from redkiln import language as k
+from redkiln import symbolic
+from redkiln.symbolic import Dim
+from redkiln.targets import Target
+from redkiln.templates.engine import Engine, Fragment
+from redkiln.templates.operands import Operand
+from redkiln.templates.sites import Mask, Site, both, clamped, lane, start_of
+from redkiln.templates.template import thread_index
+
+
+class Source:
+    """An operand indexed (batch, row, k), and the way in which it is best read."""
+
+    def __init__(self, operand: Operand, engine: Engine, target: Target) -> None:
+        self.operand, size = operand, engine.dtype.itemsize
+        along_rows, along_k = (operand.width_along(axis, 16 // size) for axis in (1, 2))
+        self.across = along_rows > along_k or (along_k == 1 and operand.runs_along(1))
+        self.width = along_rows if self.across else along_k
+        self.uses_matrix_load = target.matrix_load and engine.instruction is not None
+        # Shared memory has k innermost, unless the fragment loads can transpose.
+        self.transposed = self.across and self.uses_matrix_load and size == 2
+        self.can_copy = (
+            target.async_copy
+            and operand.is_plain
+            and operand.dtype == engine.dtype
+            and self.width * size >= 4
+            and self.across == self.transposed
+            and operand.runs_along(1 if self.across else 2, self.width)
+        )
+        self.pad = 16 // size  # One more access in each line spreads a column over all the banks.
+
+    def elements(self, rows: int, depth: int) -> int:
+        return depth * (rows + self.pad) if self.transposed else rows * (depth + self.pad)
+
+
+class SharedTile:
+    """`copies` matrices of `rows` by `depth` elements."""
+
+    def __init__(
+        self, engine: Engine, rows: int, depth: int, copies: int = 1, source: Source | None = None
+    ) -> None:
+        self.engine, self.rows, self.depth = engine, rows, depth
+        self.transposed = source is not None and source.transposed
+        self.pitch = (rows if self.transposed else depth) + 16 // engine.dtype.itemsize
+        self.size = self.pitch * (depth if self.transposed else rows)
+        self.array = k.shared(engine.dtype, copies * self.size)
+
+    def offset(self, copy: Dim, row: Dim, column: Dim) -> Dim:
+        return copy * self.size + (
+            column * self.pitch + row if self.transposed else row * self.pitch + column
+        )
+
+    def fragments(self, kind: Fragment, count: int, copy: Dim, row: Dim, column: Dim) -> list[k.Value]:
+        """`count` fragments, one below the other from (row, column) on."""
+        own, word = thread_index() % self.engine.wave_size, 4 // self.engine.dtype.itemsize
+        starts = [row + number * kind.rows for number in range(count)]
+        if not (k.target().matrix_load and self.engine.instruction):
+            down, along = kind.layout(own, 0)
+            return [
+                self.array.load(self.offset(copy, at + down, column + along), kind.count) for at in starts
+            ]
+        corners = [kind.layout(0, e) for e in range(0, kind.count, word)]
+        joined = 4 // len(corners) if count % (4 // len(corners)) == 0 else 1
+        corners = [(down + n * kind.rows, along) for n in range(joined) for down, along in corners]
+        # Each eight lanes address one tile, whose corner is linear in the bits of its number.
+        bits = [(own // 8 % 2, corners[1]), (own // 16, corners[2] if len(corners) > 2 else (0, 0))]
+        down, along = (sum(bit * corner[side] for bit, corner in bits) for side in (0, 1))
+        down, along = (down, along + own % 8) if self.transposed else (down + own % 8, along)
+        offsets = [self.offset(copy, at + down, column + along) for at in starts[::joined]]
+        loaded = [self.array.load_matrix(offset, len(corners), self.transposed) for offset in offsets]
+        return [value[n * kind.count : (n + 1) * kind.count] for value in loaded for n in range(joined)]
+
+
+class LoadedTile(SharedTile):
+    """A tile that the block fills from `source`. Rows past the end repeat the last; columns past it are zero."""
+
+    def __init__(self, source: Source, engine: Engine, rows: int, depth: int, copies: int = 1) -> None:
+        super().__init__(engine, rows, depth, copies, source)
+        self.source, self.operand = source, source.operand
+        self.width = min(source.width, rows & -rows) if source.across else source.width
+        # When threads transpose, each takes a few vectors that are neighbours along k, to store them wide.
+        self.turning = source.across and not source.transposed
+        share = max(rows * depth // (self.width * k.block_size()), 1)
+        self.stack = min(1 << share.bit_length() - 1, 16 // engine.dtype.itemsize, 4) if self.turning else 1
+
+    def _pieces(self) -> Iterator[tuple[Dim, Dim, Mask]]:
+        """This thread's vectors: their row and column in the tile, and whether it has one."""
+        across, threads = self.source.across, k.block_size()
+        steps = (self.width, self.stack) if across else (1, self.width)
+        counts = self.rows // steps[0], self.depth // steps[1]
+        for first in range(0, counts[0] * counts[1], threads):
+            piece = first + thread_index()
+            row, column = (
+                symbolic.unravel(piece, counts[::-1])[::-1]
+                if self.transposed
+                else symbolic.unravel(piece, counts)
+            )
+            yield row * steps[0], column * steps[1], k.below(piece, counts[0] * counts[1])
+
+    def _site(self, batch: Dim, row: Dim, column: Dim, mask: Mask) -> Site:
+        _, rows, depth = self.operand.shape
+        if self.source.across:
+            row = clamped(row // self.width, rows // self.width) * self.width + lane(self.width)
+        else:
+            row, column = clamped(row, rows), column + lane(self.width)
+        return Site((batch, row, column), self.width, mask).within(column, depth)
+
+    def copy(self, copy: Dim, batch: Dim, row: Dim, column: Dim) -> None:
+        """Start to fill a copy from (row, column) of the operand, with no registers in between."""
+        for down, along, exists in self._pieces():
+            self._copy_piece(
+                self.offset(copy, down, along), self._site(batch, row + down, column + along, True), exists
+            )
+
+    @k.function
+    def _copy_piece(self, offset: Dim, site: Site, exists: Mask) -> None:
+        if exists:
+            array, position, mask = self.operand.address(site)
+            self.array.copy_async(offset, array, start_of(position, self.width), self.width, mask)
+
+    def fetch(self, batch: Dim, row: Dim, column: Dim, mask: Mask = True) -> list[k.Value]:
+        """Load this thread's part of the tile at (row, column) into registers."""
+        sites = [
+            self._site(batch, row + down, column + along + step, both(exists, mask))
+            for down, along, exists in self._pieces()
+            for step in range(self.stack)
+        ]
+        return [self.operand.load_or_zero(site, self.engine.dtype) for site in sites]
+
+    def put(self, copy: Dim, values: list[k.Value]) -> None:
+        for number, (down, along, exists) in enumerate(self._pieces()):
+            stack = values[number * self.stack : (number + 1) * self.stack]
+            lines = [k.pack([v[e] for v in stack]) for e in range(self.width)] if self.turning else stack
+            for step, line in enumerate(lines):
+                self.array.store(self.offset(copy, down + step, along), line, exists)
