@@ -17,6 +17,7 @@ from redkiln.runtime.drivers.operations import Memory, Span
 from redkiln.runtime.errors import InvalidHandleError, InvalidValueError
 from redkiln.runtime.lane import Lane
 from redkiln.runtime.strided import Strided, copies, reach, row_major
+from redkiln.runtime.taint import Effects, Ranges
 
 if TYPE_CHECKING:
     from redkiln.runtime.device import Device
@@ -149,16 +150,21 @@ class Buffer(Closeable):
         """Pinned memory as a NumPy array: the same bytes, with no copy and no wait."""
         if not self.pinned:
             raise InvalidValueError(f"The host cannot address {self}. Call numpy(), or allocate it pinned.")
+        self._require_value()
         return self._strided.as_array()
+
+    def _require_value(self) -> None:
+        self.device._context.ledger.require_value(lambda: Ranges.of_array(self._strided))
 
     def _idle_lane(self, action: str) -> Lane:
         check_device_wait(self.device._context, action, implicit=True)
-        self.device.synchronize()
+        self.device._wait()
         return self.device._context.transfers
 
     def _read_on(self, lane: Lane) -> np.ndarray:
         result = np.empty(self.shape, self.dtype)
         lane.run(*copies(Strided.of_array(result), self._strided))
+        self._require_value()
         return result
 
     def numpy(self) -> np.ndarray:
@@ -171,6 +177,8 @@ class Buffer(Closeable):
         source = array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
         operations = copies(self._strided, Strided.of_array(source))
         self._idle_lane("write a buffer").run(*operations)
+        if (ledger := self.device._context.ledger).may_be_tainted:
+            ledger.follow(Effects.of("write", operations))
 
     def close(self) -> None:
         """The memory is freed once no stream, graph or other library needs it, and no capture is active."""
@@ -191,9 +199,10 @@ class Buffer(Closeable):
         if copy or (dl_device is not None and tuple(dl_device) != place):
             raise BufferError("A Buffer is shared where it is. Call numpy() for a copy on the host.")
         if place == dlpack.CPU:
-            self.device.synchronize()
+            self.device._wait()
         elif stream != -1:
             context.order_after_all(context.driver.foreign_stream(stream or 0))
+        self._require_value()
         return dlpack.give(self._strided.as_array(), place, max_version)
 
 

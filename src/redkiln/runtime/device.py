@@ -144,7 +144,13 @@ class Device:
 
     def synchronize(self) -> None:
         """Wait for the work of every stream, and raise the first thing that went wrong in it."""
+        self._wait()
+        self._context.ledger.report()
+
+    def _wait(self) -> None:
+        """A failure that has tainted buffers is left for whoever reads those."""
         check_device_wait(self._context, "synchronize the device")
         for lane in list(self._context.busy):
             lane.finish()
+        self._context.ledger.settle()
         self._context.driver.collect()

@@ -148,7 +148,8 @@ class Graph(Closeable):
             work, after = parts[position]
             tokens[position] = schedule.add(work.items, (tokens[before] for before in after))
         checks = tuple(check for work, _ in parts for check in work.checks)
-        return Work("child", f"graph of {len(parts)} nodes", schedule.items, checks, parts=parts)
+        label, is_watched = f"graph of {len(parts)} nodes", any(work.is_watched for work, _ in parts)
+        return Work("child", label, schedule.items, checks, parts=parts, is_watched=is_watched)
 
     def instantiate(self) -> Executable:
         """Later changes to the graph, and closing it, leave the executable as it is."""

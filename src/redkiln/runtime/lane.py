@@ -11,6 +11,7 @@ import numpy as np
 from redkiln import settings
 from redkiln.runtime.drivers.base import Driver
 from redkiln.runtime.drivers.operations import Call, Copy, Fill, Item, Operation, Span
+from redkiln.runtime.ledger import Ledger
 from redkiln.runtime.locks import Lock
 
 # Raises if work that has ended went wrong in a way that the driver does not know of.
@@ -26,6 +27,7 @@ class Context:
         self.driver = driver
         self.lock = Lock()  # for the state of captures
         self.busy: dict[Lane, None] = {}  # users' streams that may have work left
+        self.ledger = Ledger(self)
         self.transfers = self.private_lane()
 
     def private_lane(self) -> Lane:
@@ -115,21 +117,25 @@ class Lane:
             except Exception as error:
                 self._failure = self._failure or error
 
-    def retire_if_done(self) -> None:
-        with self._lock:
-            if self.driver.stream_done(self.handle):
-                self._retire(self._take())
-                if self.abandoned or not self._failure:
-                    self.context.busy.pop(self, None)
-
     def _take(self) -> list[_Held]:
         with self._lock:
             batches = [*(held for _, held in self._batches), self._held]
             self._held, self._batches = {}, deque()
             return batches
 
-    def finish(self) -> None:
-        """Wait for the work given so far, and raise the first thing that went wrong in it."""
+    def _rest(self) -> None:
+        with self._lock:
+            if not self._held and not self._batches and (self.abandoned or not self._failure):
+                self.context.busy.pop(self, None)
+
+    def retire_if_done(self) -> None:
+        with self._lock:
+            if self.driver.stream_done(self.handle):
+                self._retire(self._take())
+                self._rest()
+
+    def drain(self) -> None:
+        """Wait for the work given so far. What went wrong in it is kept for `finish`."""
         batches = self._take()
         try:
             self.driver.finish_stream(self.handle)
@@ -140,10 +146,13 @@ class Lane:
                 self._held.update(pair for held in batches for pair in held.items())
             raise
         self._retire(batches)
-        with self._lock:
-            failure, self._failure = self._failure, None
-            if not self._held and not self._batches and self._public:
-                self.context.busy.pop(self, None)
+
+    def finish(self) -> None:
+        """Wait for the work given so far, and raise the first thing that went wrong in it."""
+        self.drain()
+        failure, self._failure = self._failure, None
+        if self._public:
+            self._rest()
         if failure:
             raise failure
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from redkiln.runtime import errors
+from redkiln.runtime import admission, errors
 from redkiln.runtime.buffer import Buffer, Closeable
 from redkiln.runtime.capture import Capture, Mode, check_mode, check_unsafe, forbid_in_callback
 from redkiln.runtime.graph import Graph, Node
@@ -53,10 +53,7 @@ class Stream(Closeable):
                     self._frontier = (capture.graph._add(work, self._frontier),)
                     capture.nodes += self._frontier
                     return
-        if replay:
-            replay.launch(lane, work.checks)
-        else:
-            lane.submit_all(work.items, work.checks)
+        admission.submit(lane, work, replay)
 
     def launch(self, kernel: Kernel, grid: Grid, *arguments: Any) -> None:
         """`grid` counts blocks. Arguments are Buffers and numbers."""
@@ -137,7 +134,9 @@ class Stream(Closeable):
 
     def synchronize(self) -> None:
         """Wait for the work given so far, and raise the first thing that went wrong in it."""
-        self._check_wait("synchronize a stream").finish()
+        lane = self._check_wait("synchronize a stream")
+        lane.finish()
+        lane.context.ledger.report(lane)
 
     def query(self) -> bool:
         """Has all the work ended?"""

@@ -15,7 +15,9 @@ from redkiln.runtime.drivers.base import this_thread
 from redkiln.runtime.drivers.operations import Call, Callback, Function, Item, Span, scalar_type
 from redkiln.runtime.errors import InvalidConfigurationError, InvalidValueError, NotFoundError
 from redkiln.runtime.lane import Check
+from redkiln.runtime.ledger import Watch
 from redkiln.runtime.strided import Strided, copies, fills
+from redkiln.runtime.taint import Effects
 
 if TYPE_CHECKING:
     from redkiln.runtime.device import Device
@@ -35,6 +37,10 @@ class Work(NamedTuple):
     direction: str = ""  # of a copy
     # Of a child: each of its nodes, with the positions of those that it depends on.
     parts: Sequence[tuple[Work, tuple[int, ...]]] = ()
+    effects: Callable[[], Effects] | None = None  # where `items` do not tell them well enough
+    watch: Watch | None = None  # of a checked launch
+    is_watched: bool = False  # It, or one of its parts, has a watch.
+    reads_back: bool = False  # It copies to a NumPy array, which can hold no taint.
 
 
 class Kernel(Closeable):

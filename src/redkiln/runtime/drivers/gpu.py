@@ -219,6 +219,8 @@ class GpuDriver(Driver):
             waited = time.perf_counter() - start
             if waited > _SPIN_SECONDS:
                 time.sleep(min(waited / 64, _LONGEST_SLEEP))
+            else:
+                os.sched_yield()
         self._call(synchronize, handle.value)  # This is where HIP lets go of finished commands.
 
     def stream_done(self, stream: Handle) -> bool:

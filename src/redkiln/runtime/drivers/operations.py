@@ -89,10 +89,13 @@ def _slot(parameter: str, value: Span | float) -> bytes:
 class Call:
     """A kernel launch. `slots` holds each argument at the start of 8 bytes."""
 
-    __slots__ = ("arguments", "function", "grid", "slots")
+    __slots__ = ("arguments", "function", "grid", "on_failure", "slots")
 
     def __init__(self, function: Function, grid: tuple[int, ...], arguments: Sequence[Span | float]) -> None:
         self.function, self.grid, self.arguments = function, grid, arguments
+        self.on_failure: Callable[[Exception], None] | None = (
+            None  # takes a simulator's error from the stream
+        )
         self.slots = b"".join(map(_slot, function.binary.parameters, arguments))
 
 

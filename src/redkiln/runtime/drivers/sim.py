@@ -26,7 +26,12 @@ def _argument(call: Call, index: int) -> Any:
 def _run(calls: Sequence[Call]) -> None:
     for call in calls:
         arguments = [_argument(call, index) for index in range(len(call.arguments))]
-        call.function.handle.run(call.grid, arguments)
+        try:
+            call.function.handle.run(call.grid, arguments)
+        except SimulationError as error:
+            if call.on_failure is None:
+                raise
+            call.on_failure(error)
 
 
 class SimDriver(HostDriver):

@@ -64,6 +64,11 @@ class Catalogue:
                 entry.loaded = entry.loaded or LoadedPlan(entry.plan, self._library)
         return entry.loaded
 
+    def unload(self) -> None:
+        for entry in self._entries:
+            if entry.loaded:
+                entry.loaded.functions, entry.loaded.weights = [], {}
+
     def choose(self, inputs: Mapping[str, Value], read: Reader) -> Layout:
         """`read` gives an input's values, wherever they are."""
         key = tuple([(name, value.shape) for name, value in inputs.items()])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from redkiln.runtime import dlpack
 from redkiln.runtime.buffer import Buffer, Closeable, foreign_array
 from redkiln.runtime.capture import check_unsafe, forbid_in_callback
 from redkiln.runtime.device import Device
+from redkiln.runtime.drivers.base import this_thread
 from redkiln.runtime.drivers.operations import Fill
 from redkiln.runtime.errors import CaptureUnsupportedError
 from redkiln.runtime.lane import Lane
@@ -29,7 +31,18 @@ from redkiln.runtime.program.loading import Layout
 from redkiln.runtime.program.walk import Recording, Walk
 from redkiln.runtime.program.workspace import Workspace
 from redkiln.runtime.stream import Stream
+from redkiln.runtime.taint import Effects, Ranges
 from redkiln.runtime.work import Work, require
+
+
+def _effects(inputs: Mapping[str, Value], outputs: Mapping[str, Buffer]) -> Callable[[], Effects]:
+    sides = [[x._strided for x in side.values() if isinstance(x, Buffer)] for side in (inputs, outputs)]
+
+    def effects() -> Effects:
+        reads, writes = ([ranges for array in side for ranges in Ranges.of_array(array)] for side in sides)
+        return Effects("a Program's run", reads, writes, covers=True)
+
+    return effects
 
 
 class Program(Closeable):
@@ -46,6 +59,7 @@ class Program(Closeable):
         self._catalogue: Catalogue | None = Catalogue(signature, device, plans, planner)
         self._workspace = Workspace(self._context)
         self._lane = self._context.private_lane()
+        self._lanes: weakref.WeakSet[Lane] = weakref.WeakSet()  # of callers' streams
         self._lock = Lock()
         self._event: Any = None
         self._trusts_graphs = True
@@ -76,7 +90,11 @@ class Program(Closeable):
         inputs, layout = self._accept(feed, None)
         with self._lock:
             execution = self._execution(layout, inputs, self._lane)
-            return execution.to_host(self._execute(execution))
+            outputs = execution.to_host(self._execute(execution))
+        for value in inputs.values():
+            if isinstance(value, Buffer):
+                value._require_value()
+        return outputs
 
     def run_async(
         self, feed: Mapping[str, Any], stream: Stream, outputs: Mapping[str, Any] | None = None
@@ -88,14 +106,19 @@ class Program(Closeable):
         require(self.device, stream, Stream, "The stream")
         inputs, layout = self._accept(feed, stream)
         given = self._accept_outputs(outputs or {}, stream)
-        if stream._capture:
-            return self._record(layout, inputs, given, stream)
         lane, driver = stream._lane, self._context.driver
         with self._lock:
+            if stream._capture:
+                return self._record(layout, inputs, given, stream)
             execution = self._execution(layout, inputs, lane)
             execution.bind_outputs(given)
+            self._lanes.add(lane)
             try:
-                return execution.to_buffers(self._execute(execution))
+                results = execution.to_buffers(self._execute(execution))
+                if (ledger := self._context.ledger).may_be_tainted or ledger.log:
+                    ledger.follow(effects := _effects(inputs, results)())
+                    ledger.note(lane, effects)
+                return results
             finally:
                 self._event = self._event or driver.create_event(timing=False)
                 driver.record(self._event, lane.handle)
@@ -133,15 +156,16 @@ class Program(Closeable):
             return list(zip(itertools.chain.from_iterable(walk.ran), walk.seconds, strict=True))
 
     def close(self) -> None:
-        """Give back all device memory. A graph that captured a run keeps what that run needs."""
+        """Wait for its runs, and give back all device memory that no captured graph needs."""
         with self._lock:
-            pending, driver = self._workspace.pending, self._context.driver
-            self._catalogue, self._workspace, self._event = None, Workspace(self._context), None
-            if pending and not driver.captures:
-                driver.finish_event(pending[1])
-                for lane in list(self._context.busy):
-                    lane.retire_if_done()
-            self._lane.retire_if_done()
+            catalogue, self._catalogue, self._event = self._catalogue, None, None
+            # Emptied rather than dropped, because the traceback of a failed run still refers to them.
+            self._workspace.clear()
+            if catalogue:
+                catalogue.unload()
+        if not self._context.driver.captures and not this_thread.in_callback:
+            for lane in (self._lane, *self._lanes.intersection(self._context.busy.copy())):
+                lane.drain()
 
     def _share(self, stream: Stream | None, value: Any) -> Value:
         if isinstance(value, Buffer):
@@ -212,7 +236,7 @@ class Program(Closeable):
             trust = execution.layout.loaded.trust
             if trust.first or trust.changes:
                 addresses = [span.address for span in execution.bound.values()]
-                if trust.wants_check((execution.layout, self._workspace.generation, addresses)):
+                if trust.wants_check((execution.layout.sizes, self._workspace.generation, addresses)):
                     self._check_replay(execution)
                     walk = self._walk(execution)
         walk.run()
@@ -236,6 +260,8 @@ class Program(Closeable):
         self, layout: Layout, inputs: Mapping[str, Value], given: Mapping[str, Buffer], stream: Stream
     ) -> dict[str, Buffer]:
         """The graph gets working memory of its own, since it may run at any time."""
+        if self._catalogue is None:
+            raise self._closed()
         workspace = Workspace(self._context)
         execution = Execution(self.device, layout, workspace, stream._lane, inputs, blocking=False)
         execution.bind_outputs(given)
@@ -245,6 +271,6 @@ class Program(Closeable):
         results = execution.to_buffers(walk)
         checks = (execution.status.check,) if execution.status else ()
         label = f"program of {sum(map(len, walk.ran))} kernels"
-        stream._enqueue(Work("child", label, walk.schedule.items, checks))
+        stream._enqueue(Work("child", label, walk.schedule.items, checks, effects=_effects(inputs, results)))
         self._ran = walk.ran
         return results

@@ -55,6 +55,9 @@ class Prepared:
 class Workspace:
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.clear()
+
+    def clear(self) -> None:
         self.arena = self.zeroed = self.staging = self.word = _NOTHING
         self.late: dict[int, Span] = {}
         self.prepared: OrderedDict[object, Prepared] = OrderedDict()

@@ -1,0 +1,405 @@
+"""A strict stand-in for libamdhip64 and libcuda, which runs host kernels behind their C interface.
+
+Its device addresses cannot be read by the host. It runs a graph's nodes in a random order that respects the
+edges, and it notes every misuse in `faults`. The structs' layouts are checked against real headers elsewhere.
+"""
+
+import ctypes
+import dataclasses
+import graphlib
+import itertools
+import random
+import threading
+import traceback
+from collections import Counter
+from ctypes import c_float, c_int, c_size_t, c_void_p
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+
+from redkiln.runtime.device import Device
+from redkiln.runtime.drivers import api, cuda, hip
+from redkiln.runtime.drivers.base import this_thread
+from redkiln.runtime.drivers.cpu import CpuDriver
+from redkiln.runtime.drivers.gpu import GpuDriver
+from redkiln.runtime.drivers.host import host_memory
+from redkiln.runtime.drivers.operations import Call
+from redkiln.runtime.lane import Context
+
+FAR = 1 << 60
+CAPACITY = 1 << 30
+ERROR_NAME = ctypes.create_string_buffer(b"doubleError")
+
+
+def put(address, value, kind=c_void_p):
+    kind.from_address(address).value = value
+
+
+def view(address, shape, strides, dtype=np.uint8):
+    size = sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) + np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address), strides=strides)
+
+
+class Library:
+    """Each method serves the entry of the symbol table that has its name."""
+
+    _name = "the double"
+    context = 0
+    needs_no_context = frozenset({"init", "device_count", "get_current", "set_current", "get_error_name"})
+
+    def __init__(self, lacks=()):
+        self.cpu, self.lacks = CpuDriver(2), lacks
+        self.faults, self.calls = [], Counter()
+        self.memory, self.objects, self.images = {}, {}, {}
+        self.replay = "well"  # or "stale", "idle", "failing", "deaf to updates"
+        self.thread, self.handles, self.random = threading.local(), itertools.count(16), random.Random(0)
+        self.early_edges, self.is_open = 0, False
+
+    def open(self):
+        device = Device(Context(GpuDriver(self.api(self), 0)))
+        self.is_open = True
+        return device
+
+    def adopt(self, binary, name=None):
+        image = f"{name or binary.symbol}\0".encode()
+        self.images[name or binary.symbol] = self.cpu.load([binary])[0]
+        return dataclasses.replace(
+            binary,
+            format=self.api.formats[0],
+            code=image,
+            starts_early=True,
+            dynamic_shared_bytes=binary.shared_bytes,
+        )
+
+    def __getitem__(self, symbol):
+        if symbol in self.lacks:
+            raise AttributeError(symbol)
+        ((name, parameters),) = [(name, row[1]) for name, row in self.api.table().items() if row[0] == symbol]
+
+        def serve(*arguments):
+            self.calls[name] += 1
+            try:
+                assert not this_thread.in_callback, "called in a callback"
+                if self.is_open and name not in self.needs_no_context:
+                    assert getattr(self.thread, "context", self.first_context) == self.context, (
+                        "wrong context"
+                    )
+                return getattr(self, name)(*arguments) or 0
+            except Exception:
+                self.faults.append(f"{symbol}: {traceback.format_exc()}")
+                return 999
+
+        return ctypes.CFUNCTYPE(c_void_p if symbol == "hipGetErrorName" else c_int, *parameters)(serve)
+
+    def new(self, address, value):
+        handle = next(self.handles)
+        self.objects[handle] = value
+        put(address, handle)
+
+    def destroy(self, handle):
+        del self.objects[handle]
+
+    module_unload = stream_destroy = event_destroy = graph_destroy = executable_destroy = destroy
+
+    def reachable(self, address, size, on_host):
+        """The host's address for it, now, when the work runs."""
+        assert (address < FAR) == on_host, "the kind of memory is wrong"
+        inside = any(a <= address and address + size <= a + m.size for a, m in self.memory.copy().items())
+        assert on_host or inside, f"{size} bytes at {address:#x} are not allocated"
+        return address % FAR
+
+    def queue(self, stream, *jobs):
+        def guarded():
+            try:
+                for job in jobs:
+                    job()
+            except Exception:
+                self.faults.append(traceback.format_exc())
+
+        self.objects[stream].put(guarded)
+
+    def init(self, flags):
+        self.objects[None] = self.cpu.create_stream()
+
+    def device_count(self, count):
+        put(count, 1, c_int)
+
+    def set_current(self, context):
+        self.thread.context = context
+
+    def memory_info(self, free, total):
+        put(free, CAPACITY - sum(m.size for a, m in self.memory.items() if a >= FAR), c_size_t)
+
+    def allocate(self, pointer, size, offset=FAR):
+        assert size
+        if size > CAPACITY:
+            return api.OUT_OF_MEMORY
+        memory = host_memory(size)
+        np.asarray(memory)[:] = 0xCD
+        self.memory[memory.address + offset] = memory
+        put(pointer, memory.address + offset)
+
+    def allocate_pinned(self, pointer, size, flags):
+        return self.allocate(pointer, size, 0)
+
+    def free(self, address):
+        del self.memory[address]
+
+    free_pinned = free
+
+    def module_load(self, module, image):
+        name = ctypes.string_at(image).decode()
+        if name not in self.images:
+            return 200
+        self.new(module, self.images[name])
+
+    def module_function(self, function, module, name):
+        if name.decode() != self.objects[module].binary.symbol:
+            return api.NOT_FOUND
+        put(function, module)
+
+    def module_global(self, address, size, module, name):
+        found = self.cpu.symbol(self.objects[module], name.decode())
+        if found is None:
+            return api.NOT_FOUND
+        self.memory[found.address + FAR] = found
+        put(address, found.address + FAR)
+        put(size, found.size, c_size_t)
+
+    def kernel_job(self, function, grid, block, shared, parameters):
+        binary = self.objects[function].binary
+        assert (block, shared) == ((binary.block_size, 1, 1), binary.shared_bytes) and min(grid) > 0
+        pointers = (c_void_p * len(binary.parameters)).from_address(parameters)
+        values = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]
+
+        def job():
+            call = Call(self.objects[function], grid, ())
+            pairs = zip(binary.parameters, values, strict=True)
+            slots = [self.reachable(v, 0, False) if p == "buffer" and v >= FAR else v for p, v in pairs]
+            call.slots = np.array(slots, np.uint64).tobytes()
+            self.cpu._batch([call])()
+
+        return job
+
+    def launch(self, function, x, y, z, bx, by, bz, shared, stream, parameters, extra):
+        self.queue(stream, self.kernel_job(function, (x, y, z), (bx, by, bz), shared, parameters))
+
+    def launch_host(self, stream, function, data):
+        self.queue(stream, partial(ctypes.CFUNCTYPE(None, c_void_p)(function), data))
+
+    def copy_job(self, extent, *ends):
+        """Each end is an address, whether that is on the host, a pitch and the rows of a slice."""
+        width, height, depth = extent
+        assert min(extent) > 0 and all(pitch >= width and rows >= height for _, _, pitch, rows in ends)
+
+        def box(address, on_host, pitch, rows):
+            size = ((depth - 1) * rows + height - 1) * pitch + width
+            return view(self.reachable(address, size, on_host), extent[::-1], (pitch * rows, pitch, 1))
+
+        return lambda: np.copyto(box(*ends[0]), box(*ends[1]))
+
+    def fill_job(self, size, address, pitch, value, width, height):
+        assert size in (1, 2, 4) and width and height and pitch >= width * size and address % size == 0
+
+        def job():
+            start = self.reachable(address, (height - 1) * pitch + width * size, address < FAR)
+            view(start, (height, width), (pitch, size), f"u{size}")[...] = value
+
+        return job
+
+    def fill_rows(self, size, address, pitch, value, width, height, stream):
+        self.queue(stream, self.fill_job(size, address, pitch, value, width, height))
+
+    def __getattr__(self, name):
+        size = int(name[-1]) if name.startswith("fill_") else super().__getattribute__(name)
+        if name.startswith("fill_rows"):
+            return partial(self.fill_rows, size)
+        return lambda address, value, n, stream: self.fill_rows(size, address, n * size, value, n, 1, stream)
+
+    def copy_3d(self, parameters, stream):
+        self.queue(stream, self.copy_3d_job(parameters))
+
+    def stream_create(self, stream, flags):
+        self.new(stream, self.cpu.create_stream())
+
+    def stream_query(self, stream):
+        return 0 if self.objects[stream].done() else api.NOT_READY
+
+    def stream_synchronize(self, stream):
+        self.objects[stream].finish()
+
+    def stream_wait(self, stream, event, flags):
+        self.cpu.wait(self.objects[stream], self.objects[event])
+
+    def event_create(self, event, flags):
+        self.new(event, self.cpu.create_event(True))
+
+    def event_record(self, event, stream):
+        self.cpu.record(self.objects[event], self.objects[stream])
+
+    def event_query(self, event):
+        return 0 if self.cpu.event_done(self.objects[event]) else api.NOT_READY
+
+    def event_synchronize(self, event):
+        self.cpu.finish_event(self.objects[event])
+
+    def event_elapsed(self, time, start, end):
+        put(time, 1000 * self.cpu.seconds_between(self.objects[start], self.objects[end]), c_float)
+
+    def graph_create(self, graph, flags):
+        self.new(graph, SimpleNamespace(jobs={}, edges={}))
+
+    def add_node(self, node, graph, dependencies, count, job):
+        graph, handle = self.objects[graph], next(self.handles)
+        before = set((c_void_p * count).from_address(dependencies) if count else ())
+        assert len(before) == count and before <= set(graph.jobs)
+        graph.jobs[handle], graph.edges[handle] = job, before
+        put(node, handle)
+
+    def add_kernel(self, *arguments):
+        self.add_node(*arguments[:4], self.node_job(arguments[4]))
+
+    def add_host(self, *arguments):
+        host = api.HostNodeParams.from_address(arguments[4])
+        self.add_node(*arguments[:4], partial(ctypes.CFUNCTYPE(None, c_void_p)(host.fn), host.userData))
+
+    def add_memcpy(self, *arguments):
+        self.add_node(*arguments[:4], self.copy_3d_job(arguments[4]))
+
+    def add_memset(self, *arguments):
+        p = self.structs.MemsetParams.from_address(arguments[4])
+        self.add_node(
+            *arguments[:4], self.fill_job(p.elementSize, p.dst, p.pitch, p.value, p.width, p.height)
+        )
+
+    def instantiate(self, executable, graph, flags):
+        graph = self.objects[graph]
+        self.new(executable, SimpleNamespace(jobs=dict(graph.jobs), edges=graph.edges, launches=0))
+
+    def set_kernel(self, executable, node, parameters):
+        assert node in self.objects[executable].jobs
+        if self.replay != "deaf to updates":
+            self.objects[executable].jobs[node] = self.node_job(parameters)
+
+    def graph_launch(self, executable, stream):
+        graph, order, ready = self.objects[executable], [], []
+        graph.launches += 1
+        if self.replay == "failing":
+            return 1
+        sorter = graphlib.TopologicalSorter(graph.edges)
+        sorter.prepare()
+        while ready := ready + list(sorter.get_ready()):
+            order.append(ready.pop(self.random.randrange(len(ready))))
+            sorter.done(order[-1])
+        if self.replay == "stale" and graph.launches > 1:
+            order = order[-1:]  # The last kernel sees what the others left the time before.
+        jobs = [] if self.replay == "idle" else [graph.jobs[node] for node in order]
+        self.queue(stream, *jobs, lambda: self.objects[executable])
+
+
+class Hip(Library):
+    api, structs, first_context = hip.HipApi, hip, 1
+    needs_no_context = Library.needs_no_context | {"take_error"}
+
+    def get_error_name(self, code):
+        return ctypes.addressof(ERROR_NAME)
+
+    def take_error(self):
+        return 0
+
+    def properties(self, offsets, block, index):
+        ctypes.memmove(block + offsets.name, b"Radeon Double", 13)
+        ctypes.memmove(block + offsets.gcnArchName, b"gfx1100:xnack-", 14)
+        put(block + offsets.warpSize, 32, c_int)
+        put(block + offsets.multiProcessorCount, 48, c_int)
+
+    def properties_5(self, block, index):
+        self.properties(hip.PROPERTIES_5, block, index)
+
+    def properties_6(self, block, index):
+        self.properties(hip.PROPERTIES_6, block, index)
+
+    def bus_id(self, text, size, index):
+        ctypes.memmove(text, b"ffff:fe:1f.0", 12)
+
+    def get_current(self, device):
+        put(device, getattr(self.thread, "context", self.first_context), c_int)
+
+    def node_job(self, parameters):
+        p = hip.KernelNodeParams.from_address(parameters)
+        grid, block = ((dim.x, dim.y, dim.z) for dim in (p.gridDim, p.blockDim))
+        return self.kernel_job(p.func, grid, block, p.sharedMemBytes, p.kernelParams)
+
+    def copy_1d_job(self, target, source, size, kind):
+        return self.copy_job(
+            (size, 1, 1), (target, kind in (0, 2), size, 1), (source, kind in (0, 1), size, 1)
+        )
+
+    def copy_1d(self, *arguments):
+        self.queue(arguments[4], self.copy_1d_job(*arguments[:4]))
+
+    def add_memcpy_1d(self, *arguments):
+        self.add_node(*arguments[:4], self.copy_1d_job(*arguments[4:]))
+
+    def copy_3d_job(self, parameters):
+        p = hip.Memcpy3D.from_address(parameters)
+        ends = ((p.dstPtr, p.kind in (0, 2)), (p.srcPtr, p.kind in (0, 1)))
+        extent = p.extent.width, p.extent.height, p.extent.depth
+        return self.copy_job(extent, *((end.ptr, on_host, end.pitch, end.ysize) for end, on_host in ends))
+
+
+class Cuda(Library):
+    api, structs, context, first_context = cuda.CudaApi, cuda, 0xC0, None
+
+    def get_error_name(self, code, name):
+        put(name, ctypes.addressof(ERROR_NAME))
+
+    def device_get(self, device, index):
+        put(device, index, c_int)
+
+    def device_name(self, name, size, device):
+        ctypes.memmove(name, b"GeForce Double", 14)
+
+    def device_attribute(self, value, attribute, device):
+        put(value, {16: 132, 75: 9, 76: 0}[attribute], c_int)
+
+    def primary_context(self, context, device):
+        put(context, self.context)
+
+    def get_current(self, context):
+        put(context, getattr(self.thread, "context", None))
+
+    def module_load(self, module, image, count, options, values):
+        if code := super().module_load(module, image):
+            ctypes.memmove(c_void_p.from_address(values).value, b"line 1; fatal", 13)
+        return code
+
+    def function_attribute(self, function, attribute, value):
+        assert (attribute, value) == (8, self.objects[function].binary.shared_bytes)
+
+    def node_job(self, parameters):
+        p = cuda.KernelNodeParams.from_address(parameters)
+        grid, block = (p.gridDimX, p.gridDimY, p.gridDimZ), (p.blockDimX, p.blockDimY, p.blockDimZ)
+        return self.kernel_job(p.func, grid, block, p.sharedMemBytes, p.kernelParams)
+
+    def copy_1d(self, target, source, size, stream):
+        ends = ((address, address < FAR, size, 1) for address in (target, source))
+        self.queue(stream, self.copy_job((size, 1, 1), *ends))
+
+    def copy_3d_job(self, parameters):
+        p = cuda.Memcpy3D.from_address(parameters)
+        target = p.dstHost if p.dstMemoryType == 1 else p.dstDevice, p.dstMemoryType == 1
+        source = p.srcHost if p.srcMemoryType == 1 else p.srcDevice, p.srcMemoryType == 1
+        extent = p.WidthInBytes, p.Height, p.Depth
+        return self.copy_job(extent, (*target, p.dstPitch, p.dstHeight), (*source, p.srcPitch, p.srcHeight))
+
+    def add_edges(self, graph, before, after, data, count):
+        assert (count, ctypes.string_at(data, 8)) == (1, bytes([1, 0, 1, 0, 0, 0, 0, 0]))
+        edges, before = (
+            self.objects[graph].edges[c_void_p.from_address(after).value],
+            c_void_p.from_address(before),
+        )
+        assert before.value not in edges
+        edges.add(before.value)
+        self.early_edges += 1
