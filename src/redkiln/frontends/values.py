@@ -115,10 +115,8 @@ def _fractions(node: Node) -> list[tuple[Dim, int]] | None:
     if node.op in (*_REARRANGING, views.CONCAT):
         if sizes_of(node):
             return None
-        arrays = (
-            np.fromiter(pairs, object).reshape(x.shape)
-            for pairs, x in zip(operands, node.inputs, strict=True)
-        )  # type: ignore[arg-type]
+        pairs = zip(operands, node.inputs, strict=True)
+        arrays = (np.fromiter(flat, object).reshape([env.example(n) for n in x.shape]) for flat, x in pairs)
         return list(node.op.evaluate(*arrays, **node.attrs).flat)
     results = [_compute(env, node, *pairs) for pairs in zip(*operands, strict=True)]
     return None if None in results else results

@@ -112,7 +112,7 @@ def pad(
             value = None if 0 in value.shape else b.reshape(value, ())
         return b.pad(x, low, high, value or 0)
     # What negative pads remove is not there to be repeated.
-    x = b.pad(x, *([symbolic.minimum(n, 0) for n in side] for side in (low, high)))
+    x = b.pad(x, [symbolic.minimum(n, 0) for n in low], [symbolic.minimum(n, 0) for n in high])
     for axis in chosen:
         x = _repeat_border(x, axis, symbolic.maximum(low[axis], 0), symbolic.maximum(high[axis], 0), mode)
     return x
