@@ -1,0 +1,46 @@
+"""Every template against ONNX Runtime, on the test device and on simulated chips of each kind."""
+
+import pytest
+from models import WHOLE_MODELS, check, templates
+from template_cases import CASES
+
+CI = pytest.mark.ci
+CHIPS = ["gfx1100", "gfx942", "gfx1030", "sm_90"]
+CHIPS += [pytest.param(chip, marks=CI) for chip in ("gfx900", "gfx90a", "gfx1201", "gfx950", "gfx908")]
+
+
+def check_case(name, device, precision):
+    template, make = CASES[name]
+    assert template in templates(check(*make(), device, precision))
+
+
+@pytest.mark.parametrize("precision", ["model", "fp16", pytest.param("bf16", marks=CI)])
+@pytest.mark.parametrize("name", CASES)
+def test_on_the_device(name, device, precision):
+    check_case(name, device, precision)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("precision", [pytest.param("model", marks=CI), "fp16"])
+@pytest.mark.parametrize("name", CASES)
+def test_on_the_simulator(name, chip, precision):
+    check_case(name, f"sim:{chip}", precision)
+
+
+@pytest.mark.parametrize("chip", ["gfx1100", "gfx1030", "gfx908", "gfx942"])
+@pytest.mark.parametrize("name", ["matmul_weights", "conv_residual", "attention_masked"])
+def test_bf16_on_the_simulator(name, chip):
+    check_case(name, f"sim:{chip}", "bf16")
+
+
+@pytest.mark.parametrize("precision", ["model", "fp16"])
+@pytest.mark.parametrize("make", WHOLE_MODELS)
+def test_whole_models_on_the_device(make, device, precision):
+    check(*make(), device, precision)
+
+
+@pytest.mark.parametrize("chip", CHIPS[:4])
+@pytest.mark.parametrize("precision", [pytest.param("model", marks=CI), "fp16"])
+@pytest.mark.parametrize("make", WHOLE_MODELS)
+def test_whole_models_on_the_simulator(make, chip, precision):
+    check(*make(), f"sim:{chip}", precision)
