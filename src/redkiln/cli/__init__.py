@@ -5,14 +5,18 @@ from typing import Annotated
 
 import typer
 
-from redkiln.cli import doctor, panel, rocm
+from redkiln.cli import build, doctor, panel, rocm, run, selftest
 from redkiln.errors import Error
+from redkiln.progress import SHOWN
 from redkiln.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(run.run)
+app.command()(build.build)
 app.add_typer(rocm.app, name="rocm")
 app.command()(panel.panel)
 app.command()(doctor.doctor)
+app.command()(selftest.selftest)
 
 
 def _show_version(wanted: bool) -> None:
@@ -37,6 +41,7 @@ def main() -> None:
     end = arguments.index("--") if "--" in arguments else len(arguments)
     debug = "--debug" in arguments[:end]
     arguments = [word for word in arguments[:end] if word != "--debug"] + arguments[end:]
+    SHOWN.set(True)
     try:
         app(arguments, prog_name="redkiln")
     except Exception as error:

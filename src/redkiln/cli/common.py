@@ -1,0 +1,135 @@
+"""Options and small jobs that several commands share."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from redkiln.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from redkiln.plan import Signature
+    from redkiln.runtime import Program
+
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")]
+ModelOrBundle = Annotated[Path, typer.Argument(metavar="MODEL|BUNDLE", help="A model file, or a bundle.")]
+DeviceOption = Annotated[str, typer.Option("--device", help="auto, hip[:N], cuda[:N], cpu or sim:<target>.")]
+PrecisionOption = Annotated[
+    str, typer.Option("--precision", help="model (the file's own types), fp16 or bf16.")
+]
+BackendOption = Annotated[str | None, typer.Option("--backend", help="llvm (the default) or cpp.")]
+ShapeOption = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x3x640x640", help="Fix an input's open dimensions."),
+]
+KeepOption = Annotated[
+    list[str] | None,
+    typer.Option("--keep-fp32", metavar="NODE", help="A node that --precision must not narrow."),
+]
+InputsOption = Annotated[
+    Path | None,
+    typer.Option("--inputs", help="An .npz file with an array for each input. Default: random values."),
+]
+
+
+def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for text in texts or ():
+        name, equals, extents = text.rpartition("=")
+        parts = re.split(r"\s*[x,]\s*", extents.strip(" []()").lower()) if extents.strip(" []()") else []
+        if not equals or not all(part.isascii() and part.isdecimal() for part in parts):
+            raise InputError(f"--shape {text!r} is not of the form NAME=1x3x640x640.")
+        shapes[name] = tuple(map(int, parts))
+    return shapes
+
+
+def is_bundle(path: Path) -> bool:
+    if path.suffix.lower() == ".rkb" or not path.is_file():
+        return path.suffix.lower() == ".rkb"
+    with open(path, "rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+def open_program(path: Path, device: str, **options: Any) -> Program:
+    """Load a bundle, or compile a model with `options`. Says which device `auto` chose."""
+    import redkiln
+
+    if not is_bundle(path):
+        program = redkiln.compile(path, device, **options)
+    elif given := [
+        name
+        for name, value in options.items()
+        if name != "shapes" and value not in (None, (), "model", "off")
+    ]:
+        flag = given[0].replace("_", "-")
+        raise InputError(
+            f"{path} is a bundle, so it is compiled already. Give --{flag} to `redkiln build` instead."
+        )
+    else:
+        program = redkiln.load(path, device)
+    if device.strip().lower() == "auto":
+        print(f"Device: {program.device.reason}", file=sys.stderr)
+    return program
+
+
+def read_inputs(
+    path: Path | None, program: Program, shapes: dict[str, tuple[int, ...]]
+) -> dict[str, np.ndarray]:
+    """The arrays in `path`, or else random ones."""
+    import numpy as np
+
+    if path is None:
+        planned = {x.name: x.shape for plan in program.plans[:1] for x in plan.inputs}
+        fixed: Any = {
+            name: shape for name, shape in planned.items() if all(isinstance(n, int) for n in shape)
+        }
+        return random_inputs(program.signature, fixed | shapes)
+    try:
+        with open(path, "rb") as file:
+            content = np.load(file, allow_pickle=False)
+            if not isinstance(content, np.ndarray):
+                return {name: content[name] for name in content.files}
+    except OSError as error:
+        raise InputError(f"cannot read the inputs {path}: {error.strerror or error}.") from None
+    except Exception as error:  # NumPy and zipfile raise many kinds.
+        raise InputError(
+            f"{path} is not a whole .npz file of numbers ({error}). Write it with numpy.savez."
+        ) from None
+    if len(program.signature.inputs) != 1:
+        names = ", ".join(repr(port.name) for port in program.signature.inputs)
+        raise InputError(
+            f"{path} holds one array with no name, but the model takes {names}. Use numpy.savez."
+        )
+    return {program.signature.inputs[0].name: content}
+
+
+def random_inputs(signature: Signature, shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+    """Normal floats, bytes of any value, and ones for what may be an index or a mask."""
+    import numpy as np
+
+    from redkiln.dtypes import FLOATS, U8
+
+    random, feed = np.random.default_rng(0), {}
+    for port in signature.inputs:
+        shape: Any = shapes.get(port.name, port.shape)
+        if shape is None or not all(isinstance(extent, int) for extent in shape):
+            raise InputError(
+                f"the input {port.name!r} has open dimensions {list(shape or ())}. "
+                f"Give its values with --inputs, or its sizes with --shape {port.name}=..."
+            )
+        values = random.integers(0, 256, shape) if port.dtype == U8 else np.ones(shape)
+        feed[port.name] = np.asarray(
+            random.standard_normal(shape) if port.dtype in FLOATS else values
+        ).astype(port.dtype)
+    return feed
+
+
+def printable(text: str) -> str:
+    """A name from a model, which must not steer the terminal."""
+    return text if text.isprintable() else repr(text)
