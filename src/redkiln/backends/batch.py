@@ -79,4 +79,7 @@ def _launch_facts(kernel: Kernel) -> dict[str, Any]:
         "block_size": kernel.block_size,
         "shared_bytes": kernel.shared_bytes,
         "starts_early": any(op.name == "wait_for_predecessors" for op in kernel.body.walk()),
+        "matrix_instructions": tuple(
+            sorted({op.attrs["instruction"] for op in kernel.body.walk() if op.name == "mma"})
+        ),
     }

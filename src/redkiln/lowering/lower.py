@@ -8,7 +8,7 @@ from redkiln import dtypes, symbolic
 from redkiln import language as k
 from redkiln.dtypes import DType
 from redkiln.graph import Graph, Node
-from redkiln.graph.ir import CONSTANT
+from redkiln.graph.ir import CONSTANT, uniform_value
 from redkiln.kernel_ir import Kernel
 from redkiln.lowering.anchors import Job
 from redkiln.lowering.arguments import Arguments, Instance, Recipe
@@ -142,6 +142,7 @@ class Lowering:
 
     def _launch(self, group: Group, instance: Instance, traced: _Traced) -> Launch:
         computed = [x for x in instance.nodes if x.inputs and self._reads(group, x) is None]
+        computed = [x for x in computed if uniform_value(x) is None] or computed  # Nodes share their numbers.
         sources = dict.fromkeys(
             node.source for node in sorted(computed, key=lambda node: node.id) if node.source
         )

@@ -131,6 +131,7 @@ def decode_binary(data: Any, get: Get) -> model.Binary:
         _as(int, data["shared_bytes"]),
         _as(int, data["dynamic_shared_bytes"]),
         _as(bool, data["starts_early"]),
+        _all(str, data.get("matrix_instructions", [])),
     )
 
 
@@ -142,7 +143,8 @@ def _encode_step(step: model.Step) -> dict[str, Any]:
     if isinstance(step, model.Segment):
         return {"step": "segment", "launches": [_encode_launch(launch) for launch in step.launches]}
     if isinstance(step, model.ReadBack):
-        return {"step": "read_back", "name": step.name, "source": _encode_pointer(step.source)}
+        guards = [[to_json(guard.value), guard.relation] for guard in step.guards]
+        return {"step": "read_back", "name": step.name, "source": _encode_pointer(step.source), "guards": guards}
     condition = step.condition and _encode_pointer(step.condition)
     if isinstance(step, model.If):
         then, otherwise = (list(map(_encode_step, steps)) for steps in (step.then, step.otherwise))
@@ -234,7 +236,7 @@ class _Decoder:
         if kind == "segment":
             return model.Segment(tuple(map(self.launch, data["launches"])))
         if kind == "read_back":
-            return model.ReadBack(_as(str, data["name"]), self.pointer(data["source"]))
+            return model.ReadBack(_as(str, data["name"]), self.pointer(data["source"]), self.guards(data["guards"]))
         if kind == "if":
             return model.If(
                 self.pointer(data["condition"]), self.steps(data["then"]), self.steps(data["otherwise"])

@@ -53,6 +53,7 @@ class Binary:
     dynamic_shared_bytes: int = 0  # the part that the launch has to ask for
     # The kernel itself waits for its predecessors, so it may start before they end (NVIDIA only).
     starts_early: bool = False
+    matrix_instructions: tuple[str, ...] = ()  # by their names in `Target.matrix`
 
 
 # Steps that turn a stored weight into a target's layout: ("transpose", axes), ("reshape", shape),
@@ -117,6 +118,7 @@ class ReadBack:
 
     name: str
     source: Pointer
+    guards: tuple[Guard, ...] = ()  # The run fails unless these hold.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,51 @@
+"""`redkiln inspect`: what a model compiles to."""
+
+import json
+import re
+from typing import Annotated
+
+import typer
+
+from redkiln.cli import common
+from redkiln.cli.rocm_text import show_tables
+from redkiln.errors import InputError
+
+
+def inspect(
+    model: common.ModelOrBundle,
+    target: Annotated[
+        list[str] | None,
+        typer.Option("--target", help="Chips, or cpu. Default: this machine's, or all of a bundle's."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    shape: common.ShapeOption = None,
+    precision: common.PrecisionOption = "model",
+    backend: common.BackendOption = None,
+    keep_fp32: common.KeepOption = None,
+) -> None:
+    """List the kernels, memory and guards of a model or a bundle. This needs no GPU."""
+    import redkiln
+    from redkiln.inspection import bundles, report, tables
+
+    targets = [name for text in target or () for name in re.split(r"[,;\s]+", text) if name]
+    if not common.is_bundle(model):
+        bundle = redkiln.build(
+            model,
+            targets or redkiln.runtime.open_device("auto").target,
+            shapes=common.parse_shapes(shape),
+            precision=precision,
+            backend=backend,
+            keep_fp32=keep_fp32 or (),
+        )
+    elif shape or precision != "model" or backend or keep_fp32:
+        raise InputError(
+            f"{model} is a bundle, so it is compiled already. --shape, --precision, --backend and "
+            "--keep-fp32 are for a model."
+        )
+    else:
+        bundle = bundles.read_targets(model, targets)
+    described = report.describe(bundle)
+    if as_json:
+        print(json.dumps(described, indent=2))
+    else:
+        show_tables(tables.tables(described))
