@@ -18,6 +18,10 @@ HALVES = frozenset({F16, BF16})
 FLOATS = HALVES | {F32, F64}
 NUMBERS = INTEGERS | FLOATS
 ALL = NUMBERS | {BOOL}
+# Kernels know these only as bytes, one for each element: see `graph.narrow`.
+_SMALL_FLOATS = "8_e4m3fn", "8_e4m3fnuz", "8_e5m2", "8_e5m2fnuz", "8_e8m0fnu", "6_e2m3fn", "6_e3m2fn", "4_e2m1fn"
+_SMALL_TYPES = "int2", "int4", "uint2", "uint4", *(f"float{name}" for name in _SMALL_FLOATS)
+NARROW = frozenset(np.dtype(getattr(ml_dtypes, name)) for name in _SMALL_TYPES)
 
 
 def working(dtype: DType) -> DType:

@@ -18,6 +18,7 @@ from redkiln.graph.ir import (
 )
 from redkiln.graph.ops.elementwise import AND
 from redkiln.graph.ops.loops import LOOP, RESULT
+from redkiln.graph.passes import optimise
 from redkiln.symbolic import Dim, bounds, variables
 
 MOST = (1 << 31) - 1
@@ -34,12 +35,14 @@ def late_size(value: Node, typical: int, low: int = 0, high: int = MOST) -> Dim:
     """The one integer in `value`, clamped, as a size. The host has to wait for it."""
     graph = value.graph
     value = build.maximum(build.minimum(build.convert(build.reshape(value, ()), dtypes.I64), high), low)
+    if low:
+        return late_size(build.sub(value, low), typical - low, 0, high - low) + low
     if (known := known_value(value)) is not None:
         return known.item()
     for reader in graph.size_readers.values():
         if reader.inputs[0] is value:
             return reader.attrs["size"]
-    size = graph.env.new_late_size(max(min(typical, high), low), high, low)
+    size = graph.env.new_late_size(max(min(typical, high), 0), high)
     READ_SIZE(value, size=size)
     return size
 
@@ -96,10 +99,11 @@ def repeat_while(initial: Sequence[Node], step: Step) -> list[Node]:
 
 
 def _loop(graph: Graph, count: Dim | None, initial: Sequence[Node], step: Step) -> list[Node]:
-    kinds = [(dtypes.I64, ()), *((x.dtype, x.shape) for x in initial)]
-    parameters = [graph.placeholder(dtype, shape) for dtype, shape in kinds]
+    initial = [graph.constant(0, dtypes.I64), *initial]
+    parameters = [graph.placeholder(x.dtype, x.shape) for x in initial]
     source, results = graph.source, list(step(*parameters))
     graph.source = source
+    results.insert(0, build.add(parameters[0], 1))
     varying = set(parameters)
     for node in ancestors(results):
         if any(x in varying for x in (*node.inputs, *graph.readers_for(node))):
@@ -118,7 +122,7 @@ def _loop(graph: Graph, count: Dim | None, initial: Sequence[Node], step: Step) 
     return [
         RESULT(loop, number=number, dtype=result.dtype, shape=shape)
         for number, (result, shape) in enumerate(zip(results, shapes, strict=True))
-    ]
+    ][1:]
 
 
 def _extract(
@@ -161,4 +165,5 @@ def _extract(
                 else body.add(node.op, [copies[x] for x in node.inputs], node.attrs)
             )
     body.outputs = {str(number): copies[node] for number, node in enumerate(results)}
+    optimise(body)
     return body, captured

@@ -110,6 +110,7 @@ class Graph:
         self.inputs: dict[str, Node] = {}
         self.outputs: dict[str, Node] = {}
         self.fixed_inputs: dict[str, np.ndarray] = {}  # those whose values decided a shape
+        self.port_types: dict[str, DType] = {}  # of inputs and outputs whose nodes hold only their bytes
         self.size_readers: dict[Var, Node] = {}  # the READ_SIZE of each late size
         self.condition: Node | None = None  # while set, checks and loops apply only where it is true
         self.source = ""  # given to the nodes that are added from now on
@@ -290,8 +291,8 @@ def require(condition: bool, message: str, *nodes: Node) -> None:
 
 
 def same_extent(env: ShapeEnv, a: Dim, b: Dim) -> bool:
-    """For operands that a valid model makes equal. Sizes that depend on data are taken on trust."""
-    return env.is_late(a, b) or env.equal(a, b)
+    """For operands that a valid model makes equal. Sizes that depend on data are checked by the run."""
+    return env.assume_equal(a, b)
 
 
 def same_shape(env: ShapeEnv, a: Shape, b: Shape) -> bool:

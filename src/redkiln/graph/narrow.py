@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from redkiln import dtypes
-from redkiln.dtypes import F32, I32, U8, DType
+from redkiln.dtypes import F32, I32, NARROW, U8, DType
 from redkiln.graph import build as b
 from redkiln.graph.ir import Node
 from redkiln.graph.ops import elementwise as ew
@@ -43,7 +43,6 @@ _FLOATS = {
 }
 POWER = np.dtype(ml_dtypes.float8_e8m0fnu)  # an exponent alone
 INTEGERS = frozenset(map(np.dtype, (ml_dtypes.int2, ml_dtypes.int4, ml_dtypes.uint2, ml_dtypes.uint4)))
-ALL = INTEGERS | _FLOATS.keys() | {POWER}
 
 Rounding = Literal["up", "down", "nearest"]
 
@@ -66,7 +65,7 @@ def unpack(data: Node, width: int) -> Node:
 
 def decode(x: Node) -> Node:
     """The same values as 8-bit integers or as float32. Any other type is left alone."""
-    if x.dtype not in ALL:
+    if x.dtype not in NARROW:
         return x
     code = ew.BITCAST(x, dtype=U8)
     if x.dtype in INTEGERS:
@@ -98,7 +97,7 @@ def convert(x: Node, dtype: DType, saturate: bool = True, rounding: Rounding = "
     if x.dtype == dtype:
         return x
     x = decode(x)
-    if dtype not in ALL:
+    if dtype not in NARROW:
         return b.convert(x, dtype)
     if dtype in INTEGERS:
         code, limits = b.convert(x, I32), ml_dtypes.iinfo(dtype)

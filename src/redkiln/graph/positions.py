@@ -1,6 +1,7 @@
 """Builders that find positions or write to them: sorting, selecting and scattering."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -9,15 +10,34 @@ from redkiln.graph import build as b
 from redkiln.graph.control import MOST, late_size
 from redkiln.graph.ir import IOTA, Node, known_value, require
 from redkiln.graph.ops import elementwise as ew
-from redkiln.graph.ops.ordering import ARGSORT, SCAN
-from redkiln.graph.ops.scattering import SCATTER, Merge
+from redkiln.graph.ops.ordering import ARGSORT, FOLD, SCAN, SEARCH
+from redkiln.graph.ops.reductions import Combiner, identity
 from redkiln.graph.ops.views import BROADCAST, RESHAPE, with_extent
 from redkiln.symbolic import Dim, product
+
+Merge = Combiner | Literal["replace"]
+
+_STRETCH = 4096  # elements of a long row that one block scans
 
 
 def flip(x: Node, axis: int) -> Node:
     extent = x.shape[axis]
     return x if extent in (0, 1) else b.slice_axis(x, axis, extent - 1, extent, -1)
+
+
+def scan(x: Node, axis: int, combiner: Combiner = "add") -> Node:
+    """Each element combined with all before it. A few long rows are cut into stretches, to work in parallel."""
+    axis, env = b.axis_of(axis, x.rank), x.graph.env
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if env.example(length) < 8 * _STRETCH or env.example(product(before + after)) >= 64:
+        return SCAN(x, axis=axis, combiner=combiner)
+    count, zeros = symbolic.ceildiv(length, _STRETCH), (0,) * x.rank
+    padded = b.pad(b.widen(x), zeros, with_extent(zeros, axis, count * _STRETCH - length))
+    local = SCAN(b.reshape(padded, (*before, count, _STRETCH, *after)), axis=axis + 1, combiner=combiner)
+    totals = SCAN(b.slice_axis(local, axis + 1, _STRETCH - 1, 1), axis=axis, combiner=combiner)
+    low, high = (with_extent((*zeros, 0), axis, amount) for amount in (1, -1))
+    whole = b.apply(ew.TABLE[combiner], b.pad(totals, low, high, identity(combiner, totals.dtype)), local)
+    return b.convert(b.slice_axis(b.reshape(whole, padded.shape), axis, 0, length), x.dtype)
 
 
 def sort_keys(x: Node, descending: bool = False) -> Node:
@@ -51,14 +71,12 @@ def true_positions(mask: Node) -> Node:
     if (known := known_value(mask)) is not None or size == 0:
         return graph.constant([] if known is None else np.flatnonzero(known), dtypes.I32)
     mask = b.reshape(mask, (size,))
-    counts = SCAN(b.convert(mask, dtypes.I32), axis=0, combiner="add")
+    counts = scan(b.convert(mask, dtypes.I32), 0)
     total = (
         b.reduce(counts, [0], "maximum") if graph.env.is_late(size) else b.slice_axis(counts, 0, size - 1, 1)
     )
     found = late_size(total, graph.env.example(size) // 2, high=min(symbolic.bounds(size)[1], MOST))
-    places, positions = b.where(mask, b.sub(counts, 1), -1), b.iota(graph, (size, 1), 0, dtypes.I32)
-    blank = b.full(graph, (found, 1), 0, dtypes.I32)
-    return b.reshape(SCATTER(blank, positions, places, merge="replace", unique=True), (found,))
+    return SEARCH(counts, b.add(b.iota(graph, (found,), 0, dtypes.I32), 1))
 
 
 def coordinates(flat: Node, shape: Sequence[Dim]) -> list[Node]:
@@ -71,9 +89,7 @@ def coordinates(flat: Node, shape: Sequence[Dim]) -> list[Node]:
     return [flat, *found]
 
 
-def scatter(
-    x: Node, indices: Sequence[Node], updates: Node, merge: Merge = "replace", unique: bool = False
-) -> Node:
+def scatter(x: Node, indices: Sequence[Node], updates: Node, merge: Merge = "replace") -> Node:
     """`x` after `x[indices[0][p], indices[1][p], ...] = updates[p]` for each p in row-major order.
 
     The indices broadcast to the shape of `updates`. An update that falls outside `x` is skipped.
@@ -94,11 +110,24 @@ def scatter(
         inside = b.apply(ew.AND, inside, ew.AND(b.less_equal(0, index), b.less(index, extent)))
         places = b.add(b.mul(places, extent), index)
     places = b.reshape(b.convert(b.where(inside, places, -1), dtypes.I32), (product(lead),))
-    if (known := known_value(places)) is not None and known.dtype != object:
-        unique = unique or np.unique(known).size == known.size
     rows = b.reshape(x, (product(x.shape[: x.rank - whole]), width))
-    result = SCATTER(rows, b.reshape(updates, (product(lead), width)), places, merge=merge, unique=unique)
-    return b.reshape(result, x.shape)
+    return b.reshape(_scatter_rows(rows, places, b.reshape(updates, (product(lead), width)), merge), x.shape)
+
+
+def _scatter_rows(x: Node, places: Node, updates: Node, merge: Merge) -> Node:
+    """Sorting the updates by place lets each row find its own, so no two threads write the same element."""
+    graph, count = x.graph, x.shape[0]
+    order = argsort(places, 0)
+    if isinstance(count, int) and known_value(order) is not None:  # Then all the positions fold.
+        ends = graph.constant(np.arange(count + 1), dtypes.I32)
+    else:
+        ends = b.iota(graph, [count + 1], 0, dtypes.I32)
+    bounds = SEARCH(take_along(places, order, 0), ends)
+    if merge != "replace":
+        return FOLD(x, b.take(updates, order, 0), bounds, combiner=merge)
+    first, end = b.slice_axis(bounds, 0, 0, count), b.slice_axis(bounds, 0, 1, count)
+    last = b.where(b.less(first, end), b.gather(order, [b.sub(end, 1)]), -1)
+    return b.where(b.less(b.reshape(last, (count, 1)), 0), x, b.take(updates, last, 0))
 
 
 def _runs_through(indices: Sequence[Node], x: Node, rank: int, back: int) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 from redkiln import dtypes
 from redkiln import language as k
 from redkiln.graph import Node, Op
-from redkiln.graph.ir import CONSTANT
+from redkiln.graph.ir import CONSTANT, READ_SIZE
 from redkiln.graph.ops.contractions import ATTENTION, CONV, DOT, SCORES
 from redkiln.graph.ops.reductions import POOL, REDUCE
+from redkiln.lowering import ordering
 from redkiln.lowering.evaluator import Evaluator
 from redkiln.lowering.fusion import Group, is_inline
 from redkiln.lowering.layout import Layouts, is_depthwise
@@ -156,4 +157,6 @@ TEMPLATES: dict[Op, Callable[[Job, Node], Template[Any]]] = {
     DOT: _dot,
     CONV: _conv,
     ATTENTION: _attention,
+    READ_SIZE: lambda job, node: _elementwise(job, node.inputs[0]),
+    **ordering.TEMPLATES,
 }

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 from redkiln import symbolic
 from redkiln.graph import Graph, Node
-from redkiln.graph.ir import CONSTANT, INPUT, IOTA, SIZES
+from redkiln.graph.ir import CONSTANT, INPUT, IOTA, READ_SIZE, SIZES
 from redkiln.graph.ops.contractions import ATTENTION, CONV, DOT, SCORES
 from redkiln.graph.ops.elementwise import COPY, Elementwise
 from redkiln.graph.ops.indexing import GATHER
+from redkiln.graph.ops.loops import LOOP, RESULT
 from redkiln.graph.ops.reductions import POOL, REDUCE
 from redkiln.graph.ops.views import BROADCAST, CONCAT, PAD, RESHAPE, TRANSPOSE, VIEWS, is_zero_padding
 from redkiln.lowering.index_maps import PLAIN_VIEWS, generic_index, result_index
@@ -51,7 +52,7 @@ class Group:
     anchor: Node
     domain: Shape
     members: dict[Node, Shape] = field(default_factory=dict)
-    # Set for a group that only copies its anchor, into a part of this concat or into this output.
+    # Set for a group that only copies its anchor, into a part of this concat, an operand of this loop, or this output.
     destination: tuple[Node, int] | str | None = None
 
 
@@ -63,6 +64,7 @@ class Fusion:
         self.groups: list[Group] = []
         self.group_of: dict[Node, Group] = {}
         self.assembled: list[Node] = []  # concats whose parts are written straight into them
+        self.loops: list[Node] = []  # their operands are written straight to them, like a concat's parts
         self._stage: dict[Node, int] = {}  # the last group that a node waits for
         self._cost: dict[Node, tuple[int, int]] = {}  # of computing it inline: instructions, and depth
         self._unstorable: set[Node] = set()
@@ -76,7 +78,9 @@ class Fusion:
         self.kept = self._kept()
 
     def _place(self, node: Node) -> None:
-        self._stage[node] = stage = max((self._stage[x] for x in node.inputs), default=-1)
+        self._stage[node] = stage = max(
+            (self._stage[x] for x in (*node.inputs, *node.graph.readers_for(node))), default=-1
+        )
         costs = [self._cost[x] for x in node.inputs]
         own = node.op.cost if isinstance(node.op, Elementwise) else 0 if _is_free(node) else 2
         cost, depth = own + sum(c for c, _ in costs), 1 + max((d for _, d in costs), default=0)
@@ -85,7 +89,9 @@ class Fusion:
             self._constant.add(node)
         if node.op is SCORES or (node.op is not ATTENTION and not self._unstorable.isdisjoint(node.inputs)):
             self._unstorable.add(node)
-        elif 0 in node.shape or not node.inputs:
+        elif node.op is LOOP:
+            self._place_loop(node)
+        elif 0 in node.shape or not node.inputs or node.op is RESULT:
             return
         elif node.op is REDUCE:
             self._place_reduction(node, stage)
@@ -115,7 +121,7 @@ class Fusion:
     def _index_in(self, group: Group, node: Node, stage: int) -> Shape | None:
         """The node's index as a member of `group`, if each of its elements follows from one of the group's."""
         own = [x for x in node.inputs if self._stage[x] == stage]
-        if len(group.members) >= _MOST_MEMBERS or any(x not in group.members for x in own):
+        if len(group.members) >= _MOST_MEMBERS or not own or any(x not in group.members for x in own):
             return None
         index = group.members[own[0]]
         if isinstance(node.op, Elementwise):
@@ -141,19 +147,32 @@ class Fusion:
         self._open(node, operand.shape, index)
 
     def _is_worth_assembling(self, concat: Node) -> bool:
+        if concat.graph.readers_for(concat):  # Its size is not known when its first part is computed.
+            return False
         in_memory = concat in self.outputs or self._budgets[concat] <= _MANY_TIMES
         return len(concat.inputs) > 8 or (in_memory and any(part in self.group_of for part in concat.inputs))
 
-    def _assemble(self, concat: Node) -> None:
-        for number, part in enumerate(concat.inputs):
+    def _deliver_operands(self, node: Node) -> None:
+        for number, part in enumerate(node.inputs):
             if part not in self.group_of:
-                self.groups.append(Group(part, part.shape, destination=(concat, number)))
-                self._stage[concat] = len(self.groups) - 1
+                self.groups.append(Group(part, part.shape, destination=(node, number)))
+                self._stage[node] = len(self.groups) - 1
+        self._cost[node] = _LOAD, 0
+
+    def _assemble(self, concat: Node) -> None:
+        self._deliver_operands(concat)
         self.assembled.append(concat)
-        self._cost[concat] = _LOAD, 0
+
+    def _place_loop(self, loop: Node) -> None:
+        self._deliver_operands(loop)
+        self.loops.append(loop)
+        self.groups.append(Group(loop, ()))
+        self._stage[loop] = len(self.groups) - 1
+        self._constant.discard(loop)
 
     def _kept(self) -> set[Node]:
-        assembled, wanted = set(self.assembled), set()
+        assembled = {*self.assembled, *self.loops}
+        wanted = {node for node in self.group_of if node.op is READ_SIZE}
         for node, group in self.group_of.items():
             readers = (user for user in self.users[node] if user is not node and user not in assembled)
             if any(self.group_of.get(user) is not group for user in readers):

@@ -1,5 +1,6 @@
 """Drives lowering: traces one kernel for each distinct group, and puts the plan together."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from redkiln import dtypes, symbolic
 from redkiln import language as k
 from redkiln.dtypes import DType
 from redkiln.graph import Graph, Node
-from redkiln.graph.ir import CONSTANT, uniform_value
+from redkiln.graph.ir import CONSTANT, READ_SIZE, uniform_value
 from redkiln.kernel_ir import Kernel
 from redkiln.lowering.anchors import Job
 from redkiln.lowering.arguments import Arguments, Instance, Recipe
@@ -17,10 +18,12 @@ from redkiln.lowering.fusion import Fusion, Group
 from redkiln.lowering.layout import Layouts
 from redkiln.lowering.precision import PRODUCTS, Precision
 from redkiln.lowering.schedule import schedule
+from redkiln.lowering.steps import Outline
 from redkiln.lowering.storage import Buffers, Placement, Storage
-from redkiln.plan import Binary, Launch, Plan, Segment
+from redkiln.plan import Binary, Launch, Plan, Pointer
 from redkiln.symbolic import Dim, Guard
 from redkiln.targets import Target
+from redkiln.templates.copies import Copies, Transfer
 from redkiln.templates.sites import bind_lanes
 from redkiln.templates.template import Context, Template
 
@@ -51,17 +54,24 @@ class Lowering:
         keep_fp32: Collection[str] = (),
         choose: Choose = lambda template: template.configs()[0],
     ) -> None:
-        nodes = graph.nodes()
-        self.graph, self.target, self.choose = graph, target, choose
-        self.layouts, self.precision = Layouts(nodes), Precision(nodes, narrow, keep_fp32)
-        self.fusion, self.buffers = Fusion(graph, target, self.layouts), Buffers()
-        self.placement = Placement(graph, self.fusion, self.layouts, self.precision, self.buffers)
-        self._launches: list[Launch] = []
+        self.target, self.choose, self._narrow, self._keep_fp32 = target, choose, narrow, keep_fp32
+        self.buffers, self._outline = Buffers(), Outline()
+        self._launches = self._outline.launches
         self._checks: list[str] = []
+        self._known: dict[Any, _Traced] = {}
+        self._analyse(graph, None)
+
+    def _analyse(self, graph: Graph, given: dict[str, Storage] | None) -> None:
+        self.graph, nodes = graph, graph.nodes()
+        self.layouts, self.precision = Layouts(nodes), Precision(nodes, self._narrow, self._keep_fp32)
+        self.fusion = Fusion(graph, self.target, self.layouts)
+        self.placement = Placement(graph, self.fusion, self.layouts, self.precision, self.buffers, given)
 
     def kernels(self) -> Iterator[Kernel]:
-        known: dict[Any, _Traced] = {}
+        known = self._known
         for group in self.fusion.groups:
+            if group.anchor in self.placement.loops:
+                yield from self._loop(group.anchor)
             if 0 in group.domain or not self.placement.stores[group]:
                 continue
             instance, description = self._describe(group)
@@ -69,6 +79,39 @@ class Lowering:
                 kernel, known[description] = self._trace(group, instance, len(known))
                 yield kernel
             self._launches.append(self._launch(group, instance, known[description]))
+            if group.anchor.op is READ_SIZE:
+                self._outline.read_back(group.anchor.attrs["size"].atom, self.placement.home[group.anchor].pointer)
+
+    def _loop(self, loop: Node) -> Iterator[Kernel]:
+        body, count = loop.attrs["body"], loop.attrs["count"]
+        operands, results = self.placement.loops[loop]
+        self._outline.lasting += dict.fromkeys(storage.buffer for storage in operands + results)
+        inner = copy.copy(self)  # It adds to the same buffers, kernels and launches.
+        inner._analyse(body, dict(zip(body.inputs, operands, strict=True)))
+        with self._outline.loop(operands[1].pointer if count is None else None, 0 if count is None else count):
+            yield from inner.kernels()
+            transfers = tuple(
+                Transfer(x.dtype, symbolic.product(x.shape), number >= loop.attrs["carried"])
+                for number, x in enumerate(body.outputs.values())
+            )
+            if transfers not in self._known:
+                yield self._trace_copies(transfers)
+            pairs = zip(inner.placement.outputs, results, strict=True)
+            pointers = [pointer for x, target in pairs for pointer in (Pointer(x.buffer), target.pointer)]
+            traced, name = self._known[transfers], f"copies_{len(self._launches)}"
+            arguments = *pointers, *(size for size in traced.arguments if not callable(size))
+            self._launches.append(
+                Launch(traced.binary, (traced.blocks, 1, 1), arguments, (), name, traced.template, (loop.source,))
+            )
+
+    def _trace_copies(self, transfers: tuple[Transfer, ...]) -> Kernel:
+        template = Copies(self.target, self.graph.env, transfers)
+        config = template.configs()[0]
+        blocks, block_size = template.geometry(config)
+        with k.Builder(template.name, self.target, block_size, dtypes.I64) as builder:
+            template.emit(config)
+        self._known[transfers] = _Traced(len(self._known), [*builder.sizes.values()], blocks, template.name, {}, 0)
+        return builder.kernel
 
     def _reads(self, group: Group, node: Node) -> Storage | None:
         return None if node in group.members else self.placement.home.get(node)
@@ -169,7 +212,9 @@ class Lowering:
 
     def plan(self, binaries: Sequence[Binary]) -> Plan:
         env, window = self.graph.env, _OVERLAPPING_LAUNCHES if self.target.is_gpu else 1
-        launches, buffers = schedule(self._launches, binaries, self.buffers.all, env.example, window)
+        shareable = self._outline.without_lasting(self.buffers.all)
+        launches, buffers = schedule(self._launches, binaries, shareable, env.example, window)
+        early = {var.name for x in self.graph.inputs.values() for var in symbolic.variables(*x.shape)}
         elements = sum(symbolic.product(x.shape) for x in self.graph.inputs.values() if not x.is_static)
         usual = env.example(elements)
         near = (
@@ -180,9 +225,9 @@ class Lowering:
             self.target.name,
             self.placement.inputs,
             self.placement.outputs,
-            tuple(buffers),
+            self._outline.with_lasting(buffers),
             tuple(binaries),
-            (Segment(tuple(launches)),),
+            self._outline.steps(launches, env.late_guards, early),
             self.buffers.weights,
             env.guards,
             near if usual else (),

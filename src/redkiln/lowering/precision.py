@@ -13,6 +13,7 @@ from redkiln.graph.ir import CONSTANT
 from redkiln.graph.ops import elementwise as ew
 from redkiln.graph.ops.contractions import ATTENTION, CONV, DOT, SCORES
 from redkiln.graph.ops.indexing import GATHER
+from redkiln.graph.ops.ordering import FOLD, SCAN, SUPPRESS
 from redkiln.graph.ops.reductions import REDUCE
 from redkiln.graph.ops.views import CONCAT, PAD, VIEWS
 from redkiln.lowering.index_maps import PLAIN_VIEWS
@@ -82,7 +83,7 @@ def _may_grow(node: Node, huge: set[Node]) -> bool:
         return False
     is_square = node.op is ew.MUL and node.inputs[0] is node.inputs[1]
     from_integer = node.op is ew.CONVERT and node.inputs[0].dtype in dtypes.INTEGERS
-    if node.op in (ew.EXP, ew.EXPM1, ew.POW, REDUCE) or is_square:
+    if node.op in (ew.EXP, ew.EXPM1, ew.POW, REDUCE, SCAN, FOLD) or is_square:
         return True
     if from_integer and node.inputs[0].dtype.itemsize > 1:
         return True
@@ -95,7 +96,7 @@ def _decisive(nodes: list[Node]) -> set[Node]:
     for node in reversed(nodes):
         steps = isinstance(node.op, ew.Elementwise) and not node.op.smooth
         ties = node.op is ew.EQUAL and node.inputs[0] is not node.inputs[1]
-        ranks = node.dtype in dtypes.INTEGERS and node.op not in PRODUCTS
+        ranks = (node.dtype in dtypes.INTEGERS and node.op not in PRODUCTS) or node.op is SUPPRESS
         if steps or ties or ranks or (node in found and node.op not in PRODUCTS):
             found.update(x for x in node.inputs if x.dtype in FLOATS)
     return found

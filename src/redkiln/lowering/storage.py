@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,12 +86,23 @@ class Placement:
     """`home` is where other kernels read a node; `stores` has all that each group writes."""
 
     def __init__(
-        self, graph: Graph, fusion: Fusion, layouts: Layouts, precision: Precision, buffers: Buffers
+        self,
+        graph: Graph,
+        fusion: Fusion,
+        layouts: Layouts,
+        precision: Precision,
+        buffers: Buffers,
+        given: Mapping[str, Storage] | None = None,
     ) -> None:
+        """A loop's body is `given` the places of its inputs."""
         self._buffers = buffers
-        self.home = {node: self._new("input", name, node, node.dtype) for name, node in graph.inputs.items()}
+        self.home = {
+            node: given[name] if given else self._new("input", name, node, node.dtype)
+            for name, node in graph.inputs.items()
+        }
         self.inputs = tuple(
-            Tensor(name, x.dtype, x.shape, self.home[x].buffer) for name, x in graph.inputs.items()
+            Tensor(name, graph.port_types.get(name, x.dtype), x.shape, self.home[x].buffer)
+            for name, x in graph.inputs.items()
         )
         self.outputs: tuple[Tensor, ...] = ()
         self.stores: dict[Group, list[tuple[Node, Storage]]] = defaultdict(list)
@@ -113,8 +124,8 @@ class Placement:
                 places[node].insert(0, self.home[node])
 
         for name, node in graph.outputs.items():
-            storage = self._new("output", name, node, node.dtype)
-            self.outputs += (Tensor(name, node.dtype, node.shape, storage.buffer),)
+            storage = self._new("scratch" if given else "output", name, node, node.dtype)
+            self.outputs += (Tensor(name, graph.port_types.get(name, node.dtype), node.shape, storage.buffer),)
             send(node, name, storage)
         for concat in reversed(fusion.assembled):
             settle(concat, anywhere=all(user is concat for user in fusion.users[concat]))
@@ -132,6 +143,19 @@ class Placement:
             if node in fusion.kept:
                 settle(node)
             self.stores[group] += [(node, storage) for storage in places[node]]
+        # A loop overwrites what it carries, so these are no other node's home.
+        self.loops: dict[Node, tuple[list[Storage], list[Storage]]] = {}  # its operands, and its results
+        for loop in fusion.loops:
+            operands = [self._new("scratch", loop.source, x, x.dtype) for x in loop.inputs]
+            for number, (x, storage) in enumerate(zip(loop.inputs, operands, strict=True)):
+                self.stores[copies.get((loop, number)) or fusion.group_of[x]].append((x, storage))
+            results = operands[: loop.attrs["carried"]]
+            for row in list(loop.attrs["body"].outputs.values())[len(results) :]:
+                shape = loop.attrs["count"], *row.shape
+                stack = buffers.new("scratch", loop.source, row.dtype, symbolic.product(shape))
+                results.append(dense(stack, row.dtype, shape))
+            self.home |= {x: results[x.attrs["number"]] for x in fusion.users[loop]}
+            self.loops[loop] = operands, results
 
     def _new(
         self, kind: str, name: str, node: Node, dtype: DType, order: Sequence[int] | None = None

@@ -22,7 +22,7 @@ Blob: TypeAlias = bytes | memoryview
 Put: TypeAlias = Callable[[str, Blob], str]
 Get: TypeAlias = Callable[[str], Blob]
 T = TypeVar("T")
-_TYPES = {dtype.name: dtype for dtype in dtypes.ALL}
+_TYPES = {dtype.name: dtype for dtype in dtypes.ALL | dtypes.NARROW}
 
 
 def _safe(text: str) -> str:

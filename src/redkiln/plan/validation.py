@@ -70,6 +70,7 @@ class _Steps:
             elif isinstance(step, ReadBack):
                 self.pointer(step.source)
                 self.known.add(step.name)
+                self.dims(*(guard.value for guard in step.guards))
             elif isinstance(step, If):
                 self.pointer(step.condition)
                 self.steps(step.then + step.otherwise)

@@ -34,6 +34,7 @@ class ShapeEnv:
         self.examples: dict[str, int] = {}
         self._guards: dict[Guard, None] = {}
         self._late: set[str] = set()
+        self.late_guards: dict[Guard, None] = {}  # A run fails if one of these does not hold.
 
     @property
     def guards(self) -> tuple[Guard, ...]:
@@ -47,15 +48,22 @@ class ShapeEnv:
         self._guards[Guard(unbounded - low, ">=")] = self._guards[Guard(high - unbounded, ">=")] = None
         return size_var(name, low, high)
 
-    def new_late_size(self, typical: int, high: int = (1 << 31) - 1, low: int = 0) -> Dim:
+    def new_late_size(self, typical: int, high: int = (1 << 31) - 1) -> Dim:
         """A size that only the run itself finds. No guard can cover it, so only proofs decide."""
         name = f"n{len(self.examples)}"
         self.examples[name] = typical
         self._late.add(name)
-        return size_var(name, low, high)
+        return size_var(name, 0, high)
 
     def is_late(self, *values: Dim) -> bool:
         return bool(self._late) and any(var.name in self._late for var in variables(*values))
+
+    def assume_equal(self, a: Dim, b: Dim) -> bool:
+        """Like `equal`, but late sizes are taken to be equal, and the run checks that."""
+        if not self.is_late(a - b):
+            return self.equal(a, b)
+        self.late_guards[Guard(a - b, "==")] = None
+        return True
 
     def example(self, value: Dim) -> int:
         """For choices that affect only speed: this leaves no guard."""

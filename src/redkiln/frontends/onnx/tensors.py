@@ -24,7 +24,7 @@ def dtype_of(code: int) -> DType:
         dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise UnsupportedError(f"the element type number {code} is unknown") from None
-    if dtype not in dtypes.ALL and dtype not in narrow.ALL:
+    if dtype not in dtypes.ALL and dtype not in dtypes.NARROW:
         name = onnx.TensorProto.DataType.Name(code).lower()
         raise UnsupportedError(f"the element type {name} is not supported; only real numbers and bool are")
     return dtype

@@ -208,6 +208,11 @@ def drop_conversion(x: Node, dtype: DType) -> Node | None:
     return None
 
 
+@BITCAST.rule
+def drop_bitcast(x: Node, dtype: DType) -> Node | None:
+    return x if x.dtype == dtype else None
+
+
 @MUL.rule
 def times_one(a: Node, b: Node) -> Node | None:
     return a if uniform_value(b) == 1 else b if uniform_value(a) == 1 else None

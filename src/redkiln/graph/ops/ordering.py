@@ -1,4 +1,4 @@
-"""Ops whose results depend on the order of elements: running totals, sorting and greedy selection."""
+"""Ops whose results depend on the order of elements: running totals, sorting, searching and greedy selection."""
 
 from typing import Any
 
@@ -29,6 +29,27 @@ def _argsort_type(env: ShapeEnv, keys: Node, count: Dim) -> Type:
 
 def _argsort(keys: np.ndarray, count: int) -> Any:
     return np.argsort(keys, -1, kind="stable")[..., :count]
+
+
+def _search_type(env: ShapeEnv, table: Node, values: Node) -> Type:
+    fits = table.rank == values.rank == 1 and table.dtype == values.dtype and table.dtype in dtypes.INTEGERS
+    require(fits, "expected two vectors of one integer type", table, values)
+    return dtypes.I32, values.shape
+
+
+def _fold_type(env: ShapeEnv, x: Node, terms: Node, bounds: Node, combiner: Combiner) -> Type:
+    fits = x.rank == terms.rank == 2 and x.dtype == terms.dtype and bounds.dtype == dtypes.I32
+    fits = fits and same_shape(env, (x.shape[0] + 1, x.shape[1]), (*bounds.shape, terms.shape[1]))
+    require(fits, "expected [R, W], terms [U, W] and int32 bounds [R + 1]", x, terms, bounds)
+    require(x.dtype != dtypes.BOOL or combiner in ("minimum", "maximum"), f"cannot {combiner}", x)
+    return x.dtype, x.shape
+
+
+def _fold(x: np.ndarray, terms: np.ndarray, bounds: np.ndarray, combiner: Combiner) -> Any:
+    result = x.astype(dtypes.working(x.dtype))
+    rows = np.repeat(np.arange(len(x)), np.diff(bounds))
+    UFUNCS[combiner].at(result, rows, terms[bounds[0] : bounds[-1]].astype(result.dtype))
+    return result
 
 
 def _suppress_type(env: ShapeEnv, boxes: Node, candidates: Node, threshold: Node, most: Node) -> Type:
@@ -64,6 +85,10 @@ def _suppress(boxes: np.ndarray, candidates: np.ndarray, threshold: np.ndarray, 
 SCAN = Op("scan", _scan_type, _scan)
 # The positions of the `count` least keys of each row (the last axis), in order. Equal keys keep theirs.
 ARGSORT = Op("argsort", _argsort_type, _argsort)
+# For each of `values`, how many entries of the sorted `table` are less.
+SEARCH = Op("search", _search_type, np.searchsorted)
+# Row r of `x`, combined in turn with each row of `terms` from `bounds[r]` up to `bounds[r + 1]`.
+FOLD = Op("fold", _fold_type, _fold)
 # Goes through the first `candidates[r]` boxes (low, low, high, high) of row r, and keeps at most `most`:
 # each whose intersection over union with every one kept so far is not above `threshold`.
 SUPPRESS = Op("suppress", _suppress_type, _suppress)

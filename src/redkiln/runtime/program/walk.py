@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from redkiln.errors import DeviceError, SimulationError
+from redkiln.errors import DeviceError, InputError, SimulationError
 from redkiln.plan import If, Launch, Loop, Pointer, ReadBack, Segment, Step, Tensor
 from redkiln.runtime.drivers.operations import Call, Copy, Fill, Forget, Item, Operation, Schedule, Span
 from redkiln.runtime.errors import CaptureUnsupportedError
 from redkiln.runtime.lane import Lane, Replay
-from redkiln.runtime.program.loading import Layout
+from redkiln.runtime.program.loading import Layout, extent
 from redkiln.runtime.program.workspace import Prepared, Status, Workspace
-from redkiln.runtime.strided import Strided, reach, row_major
+from redkiln.runtime.strided import Strided
 from redkiln.symbolic import evaluate
 
 
@@ -64,9 +64,7 @@ class Walk:
         return span.at(0, size)
 
     def tensor(self, tensor: Tensor) -> Strided:
-        shape = tuple([evaluate(dim, self.sizes) for dim in tensor.shape])
-        strides = row_major(shape, tensor.dtype.itemsize)
-        size = reach(shape, strides, tensor.dtype.itemsize)
+        shape, strides, size = self.layout.extents.get(id(tensor)) or extent(tensor, self.sizes)
         return Strided(self.span(tensor.buffer).at(0, size), tensor.dtype, shape, strides)
 
     def run(self) -> None:
@@ -80,6 +78,11 @@ class Walk:
                 self.segment(step)
             elif isinstance(step, ReadBack):
                 self.sizes[step.name] = self.read(step.source, 8)
+                if not all(guard.holds(self.sizes) for guard in step.guards):
+                    raise InputError(
+                        f"With these inputs, node {self.plan.buffers[step.source.buffer].name!r} gives the size "
+                        f"{self.sizes[step.name]}, and the shapes of later nodes' operands do not fit each other."
+                    )
             elif isinstance(step, If):
                 self.steps(step.then if self.read(step.condition, 1) else step.otherwise)
             else:
@@ -98,7 +101,7 @@ class Walk:
         self.submit(Copy.flat(word, source, size))
         if self.status:  # After a failed check the value means nothing.
             self.submit(self.status.fetch)
-        self.lane.finish()
+        self.lane.drain()
         if self.status:
             self.status.check()
         require_written(

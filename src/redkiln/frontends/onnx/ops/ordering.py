@@ -11,16 +11,16 @@ from redkiln.graph import Node, control
 from redkiln.graph import build as b
 from redkiln.graph.ir import require
 from redkiln.graph.ops import elementwise as ew
-from redkiln.graph.ops.ordering import SCAN, SUPPRESS
+from redkiln.graph.ops.ordering import SUPPRESS
 from redkiln.graph.ops.views import with_extent
-from redkiln.graph.positions import argsort, coordinates, flip, scatter, take_along, true_positions
+from redkiln.graph.positions import argsort, coordinates, flip, scan, scatter, take_along, true_positions
 from redkiln.symbolic import Dim, product
 
 
 @operator("CumSum", "CumProd")
 def running_total(call: Call, x: Node, along: Node, *, exclusive: int = 0, reverse: int = 0) -> Node:
     axis, is_sum = b.axis_of(call.number(along), x.rank), call.name == "CumSum"
-    y = SCAN(flip(x, axis) if reverse else x, axis=axis, combiner="add" if is_sum else "mul")
+    y = scan(flip(x, axis) if reverse else x, axis, "add" if is_sum else "mul")
     if exclusive:
         zeros = (0,) * x.rank
         y = b.pad(y, with_extent(zeros, axis, 1), with_extent(zeros, axis, -1), 0 if is_sum else 1)
@@ -78,14 +78,14 @@ def unique(call: Call, x: Node, *, axis: int | None = None, sorted: int = 1) -> 
     starts = true_positions(is_new)
     first, group = (
         b.take(order, starts, 0),
-        b.sub(SCAN(b.convert(is_new, dtypes.I32), axis=0, combiner="add"), 1),
+        b.sub(scan(b.convert(is_new, dtypes.I32), 0), 1),
     )
     counts = b.sub(b.pad(starts, [-1], [1], size), starts)
     if not sorted:
         by_arrival = argsort(first, 0)
         first, counts = b.take(first, by_arrival, 0), b.take(counts, by_arrival, 0)
         group = b.take(argsort(by_arrival, 0), group, 0)
-    inverse = scatter(place, [order], group, unique=True)
+    inverse = scatter(place, [order], group)
     return b.take(x, first, axis), *(b.convert(y, dtypes.I64) for y in (first, inverse, counts))
 
 

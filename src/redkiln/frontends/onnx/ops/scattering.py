@@ -13,8 +13,7 @@ from redkiln.graph import build as b
 from redkiln.graph.ir import require, same_shape
 from redkiln.graph.ops import elementwise as ew
 from redkiln.graph.ops.reductions import window_positions
-from redkiln.graph.ops.scattering import Merge
-from redkiln.graph.positions import scatter
+from redkiln.graph.positions import Merge, scatter
 from redkiln.symbolic import product
 
 _MERGES: dict[str, Merge] = {

@@ -1,0 +1,49 @@
+"""Binary search."""
+
+from collections.abc import Callable
+
+from redkiln import language as k
+from redkiln.dtypes import I32
+from redkiln.symbolic import Dim
+from redkiln.templates.elementwise import NoConfig
+from redkiln.templates.operands import Operand, Result
+from redkiln.templates.sites import Site
+from redkiln.templates.template import Context, Geometry, Items, Template, begin
+
+
+@k.function
+def bisect(count: k.Value, is_before: Callable[[k.Value], k.Value]) -> k.Value:
+    """For how many positions below `count` the test holds. It must hold for all that come first."""
+    low, high = k.constant(0, count.dtype), count
+    while low < high:
+        middle = low + ((high - low) >> 1)
+        before = is_before(middle)
+        low, high = k.where(before, middle + 1, low), k.where(before, high, middle)
+    return low
+
+
+class Search(Template[NoConfig]):
+    """For each of the vector `values`, how many entries of the sorted vector `table` are less."""
+
+    name = "search"
+
+    def __init__(self, context: Context, table: Operand, values: Operand, result: Result) -> None:
+        super().__init__(context)
+        self.table, self.values, self.result = table, values, result
+        self.items = Items(context, 1, values.shape[0], cost=16)
+
+    def configs(self) -> list[NoConfig]:
+        return [NoConfig()]
+
+    def geometry(self, config: NoConfig) -> Geometry:
+        return self.items.geometry
+
+    def emit(self, config: NoConfig) -> None:
+        begin()
+        self.items.each(self._work)
+
+    def _work(self, _: Dim, place: Dim) -> None:
+        site, length = Site((place,)), self.table.shape[0]
+        value = self.values.load(site)
+        found = bisect(k.as_value(length), lambda at: self.table.load(Site((k.index(at, length),))) < value)
+        self.result.store(site, found.to(I32))

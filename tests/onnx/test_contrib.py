@@ -1,0 +1,94 @@
+"""The fused operators that ONNX Runtime's optimiser and exporters write."""
+
+import numpy as np
+import pytest
+from onnx_harness import Fed, check, fed, integers, noise
+
+
+def contrib(op, *operands, **options):
+    check(f"com.microsoft.{op}", *operands, **options)
+
+
+def test_activations_and_norms():
+    x, skip, vectors = fed(2, 5, 8), fed(2, 5, 8, seed=1), [noise(8, seed=seed) for seed in range(3)]
+    contrib("Gelu", x)
+    contrib("QuickGelu", x, alpha=1.5)
+    contrib("BiasGelu", x, vectors[0])
+    contrib("FastGelu", x, vectors[0])
+    contrib("SkipLayerNormalization", x, skip, *vectors, outputs=(0, 3), epsilon=1e-3)
+    contrib("SkipSimplifiedLayerNormalization", x, skip, *vectors[:2], outputs=(0, 3), epsilon=1e-3)
+    check("SimplifiedLayerNormalization", x, vectors[0], epsilon=1e-3)
+
+
+def test_embedding():
+    ids, segments = (Fed(integers(0, count, 2, 5, dtype="i4")) for count in (9, 2))
+    mask = Fed(np.int32([[1, 1, 1, 0, 0], [1] * 5]))
+    tables = noise(9, 8), noise(6, 8), noise(2, 8)
+    contrib("EmbedLayerNormalization", ids, segments, *tables, noise(8), noise(8, seed=1), mask, outputs=3)
+
+
+def test_products():
+    contrib("FusedMatMul", fed(2, 4, 3), fed(2, 5, 4), transA=1, transB=1, alpha=0.3)
+    contrib("FusedMatMul", fed(3, 2, 4), fed(4, 2, 5), transBatchA=1, transBatchB=1)
+    contrib(
+        "FusedGemm", fed(3, 4), noise(5, 4), noise(5), transB=1, activation="LeakyRelu", activation_alpha=0.2
+    )
+    for activation, parameters in ("Clip", [-1.0, 2.0]), ("HardSigmoid", [0.3, 0.4]):
+        options = {"activation": activation, "activation_params": parameters, "pads": [1] * 4}
+        contrib("FusedConv", fed(1, 3, 5, 5), noise(4, 3, 3, 3), noise(4), fed(1, 4, 5, 5), **options)
+
+
+PADDING = np.int32([[1, 1, 1, 0, 0], [1] * 5])
+
+
+@pytest.mark.parametrize(
+    "mask", [None, PADDING, np.int32([3, 5]), np.int32([3, 5, 0, 0]), np.tril(np.ones((2, 5, 5), "i4"))]
+)
+@pytest.mark.parametrize("causal", [0, 1])
+def test_attention_with_its_projection(mask, causal):
+    mask = None if mask is None else Fed(mask)
+    contrib("Attention", fed(2, 5, 6), noise(6, 24) / 3, noise(24), mask, num_heads=2, unidirectional=causal)
+
+
+def test_attention_with_a_past():
+    operands = fed(2, 3, 6), noise(6, 24) / 3, noise(24), Fed(PADDING), fed(2, 2, 2, 2, 4)
+    contrib("Attention", *operands, num_heads=2, unidirectional=1, outputs=2)
+
+
+def test_multi_head_attention():
+    q, k, v = fed(2, 3, 8), fed(2, 5, 8), fed(2, 5, 12)
+    contrib("MultiHeadAttention", q, k, v, noise(28), Fed(PADDING), fed(2, 2, 3, 5), num_heads=2, scale=0.3)
+    contrib("MultiHeadAttention", q, fed(2, 2, 5, 4), fed(2, 2, 5, 4, seed=1), noise(24), num_heads=2)
+    new, past = [fed(2, 3, 8, seed=seed) for seed in (1, 2)], [fed(2, 2, 4, 4, seed=seed) for seed in (1, 2)]
+    contrib("MultiHeadAttention", q, *new, None, None, None, *past, num_heads=2, unidirectional=1, outputs=3)
+
+
+@pytest.mark.parametrize("tokens, past, room", [(5, 0, 0), (1, 4, 4), (3, 4, 4), (1, 4, 9)])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"do_rotary": 1, "local_window_size": 3}, {"do_rotary": 1, "rotary_interleaved": 1, "softcap": 2.0}],
+)
+def test_group_query_attention(tokens, past, room, options):
+    new = fed(1, tokens, 64), fed(1, tokens, 32), fed(1, tokens, 32, seed=1)
+    cache = [Fed(noise(1, 2, room, 16, seed=seed) * (np.arange(room) < past)[:, None]) for seed in (0, 1)]
+    lengths = Fed(np.int32([past + tokens - 1])), Fed(np.int32(past + tokens))
+    angles = [f(noise(12, 8)) for f in (np.cos, np.sin)] if options else []
+    contrib(
+        "GroupQueryAttention",
+        *new,
+        *cache,
+        *lengths,
+        *angles,
+        num_heads=4,
+        kv_num_heads=2,
+        outputs=3,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+def test_rotary_embedding(interleaved):
+    angles = np.cos(noise(9, 2)), np.sin(noise(9, 2))
+    contrib("RotaryEmbedding", fed(2, 3, 12), Fed(np.int64([4])), *angles, interleaved=interleaved)
+    options = {"interleaved": interleaved, "rotary_embedding_dim": 4, "num_heads": 2}
+    contrib("RotaryEmbedding", fed(2, 2, 3, 6), Fed(integers(0, 9, 2, 3)), *angles, **options)

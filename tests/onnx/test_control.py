@@ -1,0 +1,110 @@
+"""Branches, loops and recurrent layers."""
+
+import itertools
+
+import numpy as np
+import pytest
+from onnx_harness import DEVICES, Fed, agree, check, fed, noise, parse, runner
+
+import redkiln
+
+pytestmark = pytest.mark.parametrize("device", ["graph", *DEVICES])
+
+
+def test_a_branch_on_data_with_results_of_different_shapes(device):
+    text = """(float[3, 4] x) => (y) {
+        total = ReduceSum <keepdims = 0> (x)
+        positive = Greater (total, zero)
+        y = If (positive) <
+            then_branch = a () => (float[?, 4] r) { r = Concat <axis = 0> (x, x) },
+            else_branch = b () => (float[?, 4] r) { r = Neg (x) }
+        >
+    }"""
+    x = abs(noise(3, 4))
+    agree(parse(text, zero=np.float32(0)), {"x": x}, {"x": -x}, device=device)
+
+
+def test_only_the_branch_that_is_taken_can_fail(device):
+    text = """(int64[1, 1] i) => (y) {
+        fits = Less (i, five)
+        y = If (fits) <
+            then_branch = a () => (float[1, 1] r) { r = Gather (table, i) },
+            else_branch = b () => (float[1, 1] r) { r = Cast <to = 1> (i) }
+        >
+    }"""
+    model = parse(text, five=5, table=noise(5))
+    agree(model, {"i": np.int64([[3]])}, {"i": np.int64([[9]])}, device=device)
+    with pytest.raises(redkiln.Error, match="out of range"):
+        runner(model, device)({"i": np.int64([[-9]])})
+
+
+def test_a_loop_that_the_data_ends(device):
+    text = """(float[2, 3] x, int64 most) => (last, all) {
+        last, all = Loop (most, yes, x) <body = b
+            (int64 i, bool c, float[2, 3] v) => (bool more, float[2, 3] next, float[2, 3] seen) {
+            next = Add (v, v)
+            seen = MatMul (v, w)
+            top = ReduceMax <keepdims = 0> (next)
+            more = Less (top, bound)
+        }>
+    }"""
+    model = parse(text, yes=True, bound=np.float32(100), w=noise(3, 3))
+    feeds = [
+        {"x": noise(2, 3) * scale, "most": np.array(most)} for scale, most in ((1, 99), (30, 99), (1, 2))
+    ]
+    agree(model, *feeds, device=device)
+
+
+def test_carried_values_that_swap_places(device):
+    text = """(float[5] x, int64 turns) => (p, q) {
+        ones = Sign (x)
+        p, q = Loop (turns, "", x, ones) <body = b
+            (int64 i, bool c, float[5] a, float[5] b) => (bool d, float[5] e, float[5] f) {
+            d = Identity (c)
+            e = Identity (b)
+            f = Add (a, b)
+        }>
+    }"""
+    agree(parse(text), *({"x": noise(5), "turns": np.array(turns)} for turns in (7, 0, 1)), device=device)
+
+
+def test_a_loop_whose_values_grow(device):
+    text = """(float[2] x) => (y, z) {
+        empty = SequenceEmpty ()
+        y, items = Loop (three, yes, x, empty) <body = b
+            (int64 i, bool c, float[?] v, seq(float[?]) s) => (bool d, float[?] w, seq(float[?]) t) {
+            d = Identity (c)
+            w = Concat <axis = 0> (v, x)
+            t = SequenceInsert (s, w)
+        }>
+        z = ConcatFromSequence <axis = 0> (items)
+    }"""
+    agree(parse(text, three=3, yes=True), {"x": noise(2)}, device=device)
+
+
+def test_scan_backwards_along_an_open_axis(device):
+    text = """(float[2] start, float[2, n] x) => (last, all) {
+        last, all = Scan (start, x) <
+            num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1], scan_output_axes = [1],
+            body = b (float[2] s, float[2] v) => (float[2] t, float[2] u) { p = Tanh (s) t = Add (p, v) u = Mul (t, v) }
+        >
+    }"""
+    agree(parse(text), *({"start": noise(2), "x": noise(2, n)} for n in (5, 9, 1)), device=device)
+
+
+@pytest.mark.parametrize(
+    "op, gates, options",
+    [
+        ("RNN", 1, {"activations": ["LeakyRelu", "Tanh"], "activation_alpha": [0.2]}),
+        ("GRU", 3, {}),
+        ("GRU", 3, {"linear_before_reset": 1}),
+        ("LSTM", 4, {"clip": 0.8}),
+        ("LSTM", 4, {"input_forget": 1}),
+    ],
+)
+def test_recurrent_layers(device, op, gates, options):
+    weights = noise(2, gates * 5, 4) / 2, noise(2, gates * 5, 5) / 2, noise(2, gates * 10)
+    states = [fed(2, 3, 5)] + [fed(2, 3, 5, seed=1), noise(2, 15)] * (op == "LSTM")
+    options = {"hidden_size": 5, "direction": "bidirectional", "outputs": 2 + (op == "LSTM"), **options}
+    for lengths in itertools.islice([Fed(np.int32([6, 0, 2])), None], None if device == "graph" else 1):
+        check(op, fed(6, 3, 4, open_axes=(0,)), *weights, lengths, *states, device=device, **options)

@@ -1,0 +1,90 @@
+"""ONNX's own node tests, through `redkiln.onnx_backend`. Each is right, or is refused with a redkiln.Error."""
+
+import functools
+import warnings
+import zlib
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+from onnx_harness import noise, runner
+
+import redkiln
+from redkiln import onnx_backend
+
+SHARDS = 40
+# The expected values of these hold the reference's own rounding errors, which exceed the stated tolerance:
+# 2e-7 where the exact result is 0, and two steps of float16 from a softmax that is summed in float16.
+ROUNDED_REFERENCES = {
+    "test_dft_inverse": 3e-7,
+    "test_dft_inverse_opset19": 3e-7,
+    "test_attention_4d_causal_fp16": 5e-4,
+    "test_attention_4d_causal_fp16_expanded": 5e-4,
+    "test_attention_4d_gqa_with_past_and_present_fp16": 5e-4,
+}
+
+
+@functools.cache
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return load_model_tests(kind="node")
+
+
+def shard(number):
+    return [case for case in cases() if zlib.crc32(case.name.encode()) % SHARDS == number]
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def passes(case, device):
+    """False if it is refused. A wrong answer or a crash raises."""
+    names = [port.name for port in case.model.graph.input]
+    for inputs, expected in case.data_sets:
+        try:
+            if device != "graph":
+                actual = onnx_backend.prepare(case.model, device).run(inputs)
+            elif onnx_backend.is_compatible(case.model):
+                actual = runner(case.model, device)(dict(zip(names, map(as_array, inputs), strict=True)))
+            else:
+                return False
+        except redkiln.errors.UnsupportedError:
+            return False
+        for got, wanted in zip(actual, map(as_array, expected), strict=True):
+            assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), case.name
+            if wanted.dtype.kind in "iub":
+                np.testing.assert_array_equal(got, wanted, case.name)
+                continue
+            rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol  # as ONNX's runner
+            atol = ROUNDED_REFERENCES.get(case.name, case.atol)
+            np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, atol, err_msg=case.name)
+    return True
+
+
+def test_the_importer_passes_nineteen_in_twenty():
+    assert sum(passes(case, "graph") for case in cases()) >= 0.95 * len(cases())
+
+
+@pytest.mark.parametrize("number", [0, *(pytest.param(n, marks=pytest.mark.ci) for n in range(1, SHARDS))])
+def test_the_cpu_passes_all_that_the_importer_does(number):
+    for case in shard(number):
+        assert passes(case, "CPU") == passes(case, "graph"), case.name
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("number, device", [(1, "sim:gfx1100"), (2, "sim:gfx942"), (3, "sim:gfx1030")])
+def test_a_sample_in_the_simulator(number, device):
+    for case in shard(number):
+        assert passes(case, device) == passes(case, "graph"), case.name
+
+
+def test_one_node_on_its_own():
+    x = noise(3, 4)
+    outputs = onnx_backend.run_node(onnx.helper.make_node("Max", ["a", "b"], ["most"]), [x, x[0]])
+    np.testing.assert_array_equal(outputs["most"], np.maximum(x, x[0]))
+    assert onnx_backend.supports_device("CPU") and not onnx_backend.supports_device("abacus")
+    with pytest.raises(redkiln.Error, match=r"takes 2 inputs \(a, b\)"):
+        onnx_backend.run_node(onnx.helper.make_node("Max", ["a", "b"], ["most"]), [x])
