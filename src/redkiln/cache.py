@@ -26,7 +26,7 @@ _log = logging.getLogger("redkiln")
 def _fingerprint() -> str:
     """Of redkiln's own source: a version number does not change when a checkout does."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    for path in sorted(path for kind in ("py", "h") for path in Path(__file__).parent.rglob(f"*.{kind}")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

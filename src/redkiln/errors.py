@@ -25,6 +25,10 @@ class KernelError(Error):
     """A kernel's source is wrong."""
 
 
+class BoundsError(KernelError):
+    """A checked launch met an index outside its array."""
+
+
 class CompileError(Error):
     """A backend could not compile a kernel."""
 

@@ -31,6 +31,7 @@ class Memory:
     small: bool = True  # Every byte offset into it is below 2**31.
     # No other kernel writes it and no other argument overlaps it: weights.
     constant: bool = False
+    aliased: bool = False  # It may overlap another argument, though one of them is written.
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Block:
 class Kernel:
     """Blocks of `block_size` threads, in a grid of up to three dimensions.
 
-    Different buffer arguments overlap only where neither is written.
+    Different buffer arguments overlap only where neither is written, unless both are `aliased`.
     """
 
     name: str  # letters, digits and underscores

@@ -24,6 +24,7 @@ from redkiln.language.threads import (
     wait_copies,
     wait_for_predecessors,
     wave_reduce,
+    wave_scan,
 )
 from redkiln.language.tracing import function
 from redkiln.language.values import Value, as_value, constant, pack, splat, where
@@ -32,6 +33,6 @@ __all__ = [
     "Array", "Builder", "Value", "as_value", "ballot", "barrier", "below", "block_id", "block_size",
     "buffer_parameter", "commit_copies", "constant", "dot", "fence", "function", "grid_size", "index", "math", "mma",
     "pack", "release_successors", "reuse_shared", "schedule_fence", "shared", "shuffle", "shuffle_xor", "splat",
-    "steps", "target", "thread_id", "unroll", "wait_copies", "wait_for_predecessors", "wave_reduce", "where",
-    "within",
+    "steps", "target", "thread_id", "unroll", "wait_copies", "wait_for_predecessors", "wave_reduce", "wave_scan",
+    "where", "within",
 ]  # fmt: skip

@@ -8,7 +8,7 @@ from redkiln.dtypes import BOOL, I32, U64
 from redkiln.errors import KernelError
 from redkiln.kernel_ir import Type
 from redkiln.language.builder import current
-from redkiln.language.values import Operand, Value, as_value, constant
+from redkiln.language.values import Operand, Value, as_value, constant, where
 from redkiln.targets import MatrixInstruction, Target
 
 
@@ -96,6 +96,15 @@ def wave_reduce(
     value = as_value(value)
     for step in range(((lanes or target().wave_size) - 1).bit_length()):
         value = combine(value, shuffle_xor(value, stride << step))
+    return value
+
+
+def wave_scan(value: Operand, combine: Callable[[Value, Value], Value]) -> Value:
+    """Each lane gets the combination of the lanes up to and including itself, in their order."""
+    value, lane = as_value(value), thread_id() % target().wave_size
+    for step in range((target().wave_size - 1).bit_length()):
+        earlier = shuffle(value, (lane - (1 << step)) % target().wave_size)
+        value = where(lane >= 1 << step, combine(earlier, value), value)
     return value
 
 

@@ -69,6 +69,8 @@ class _Cell:
 class Buffer(Closeable):
     """An array in a device's memory, or in pinned host memory. Slicing gives a view."""
 
+    _as_argument: tuple[str, tuple[int, ...]] | None = None  # what a kernel's launch has found out about it
+
     def __init__(
         self,
         device: Device,

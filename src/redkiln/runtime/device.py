@@ -57,6 +57,11 @@ class Device:
         """The device memory that redkiln's buffers and Programs hold in this process."""
         return self._context.driver.allocated_bytes
 
+    @property
+    def free_bytes(self) -> int | None:
+        """What a GPU's driver says is free. None on the host's devices."""
+        return self._context.driver.free_bytes()
+
     def allocate(self, shape: int | Sequence[int], dtype: Any = np.uint8, *, pinned: bool = False) -> Buffer:
         """A buffer with undefined content. Pinned memory is on the host, and copies with it overlap."""
         shape, dtype = as_shape(shape), element_type(dtype)

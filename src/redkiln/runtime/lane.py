@@ -135,12 +135,13 @@ class Lane:
                 self._rest()
 
     def drain(self) -> None:
-        """Wait for the work given so far. What went wrong in it is kept for `finish`."""
+        """Wait for the work given so far. Only the driver's failures are raised: checks wait for `finish`."""
         batches = self._take()
         try:
             self.driver.finish_stream(self.handle)
-        except Exception as error:
-            self._failure = self._failure or error
+        except Exception:
+            self._retire(batches)
+            raise
         except BaseException:  # Ctrl-C: the work goes on.
             with self._lock:
                 self._held.update(pair for held in batches for pair in held.items())
@@ -149,10 +150,12 @@ class Lane:
 
     def finish(self) -> None:
         """Wait for the work given so far, and raise the first thing that went wrong in it."""
-        self.drain()
-        failure, self._failure = self._failure, None
-        if self._public:
-            self._rest()
+        try:
+            self.drain()
+        finally:
+            failure, self._failure = self._failure, None
+            if self._public:
+                self._rest()
         if failure:
             raise failure
 

@@ -56,7 +56,7 @@ class Effects(NamedTuple):
     def of(cls, label: str, operations: Iterable[Operation]) -> Effects:
         reads: list[Ranges] = []
         writes: list[Ranges] = []
-        covers = True
+        covers, is_fill = True, False
         for step in operations:
             if isinstance(step, Call):
                 uses = zip(step.arguments, step.function.binary.access, strict=True)
@@ -67,9 +67,9 @@ class Effects(NamedTuple):
             elif isinstance(step, Fill):
                 extent = step.width * step.element_size, step.height, 1
                 writes.append(Ranges.of_box(step.target, extent, (step.pitch, 0)))
+                is_fill = True
             elif isinstance(step, Copy):
-                # A fill of 8-byte elements copies what it has just set.
-                if not any(step.source.memory is written.memory for written in writes[:1]):
+                if not is_fill:  # A fill of 8-byte elements copies what it has just set.
                     reads.append(Ranges.of_box(step.source, step.extent, step.source_pitches))
                 writes.append(Ranges.of_box(step.target, step.extent, step.target_pitches))
         return cls(label, reads, writes, covers)

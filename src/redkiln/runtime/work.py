@@ -147,7 +147,8 @@ def copy_work(device: Device, target: Buffer | np.ndarray, source: Buffer | np.n
     if operations and overlap(to, of):
         raise InvalidValueError("The source and the target of a copy overlap. Copy through a third buffer.")
     direction = " to ".join("host" if _is_host(end) else "device" for end in (source, target))
-    return Work("memcpy", f"copy {to}, {direction}", _chain(operations), direction=direction)
+    label, reads_back = f"copy {to}, {direction}", isinstance(target, np.ndarray)
+    return Work("memcpy", label, _chain(operations), direction=direction, reads_back=reads_back)
 
 
 def _is_host(value: Buffer | np.ndarray) -> bool:

@@ -78,7 +78,8 @@ class _Emitter:
                 memory, is_read_only = kernel.memories[place], access in ("read", "dead")
                 # Accesses through a restricted pointer may move across the ops that order threads.
                 ordering = {"wait_for_predecessors"} | (set() if is_read_only else {"barrier", "fence"})
-                is_restricted = place not in coherent and (memory.constant or names.isdisjoint(ordering))
+                is_alone = place not in coherent and not memory.aliased
+                is_restricted = is_alone and (memory.constant or names.isdisjoint(ordering))
                 pointer = (
                     f"{'const ' * is_read_only}{element(memory.dtype)} *{'__restrict__ ' * is_restricted}"
                 )

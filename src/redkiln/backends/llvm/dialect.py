@@ -56,6 +56,7 @@ class Dialect(ABC):
         uses = zip(kernel.parameters, buffer_access(kernel), strict=True)
         self.use = {parameter.memory: use for parameter, use in uses if parameter.memory is not None}
         self.coherent = {op.attrs["memory"] for op in self.ops if op.attrs.get("coherent")}
+        self.coherent |= {place for place, memory in enumerate(kernel.memories) if memory.aliased}
         self.values: dict[int, Value] = {}  # by the kernel IR's numbers
 
     @staticmethod

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,14 +21,14 @@ from redkiln.runtime.capture import check_unsafe, forbid_in_callback
 from redkiln.runtime.device import Device
 from redkiln.runtime.drivers.base import this_thread
 from redkiln.runtime.drivers.operations import Fill
-from redkiln.runtime.errors import CaptureUnsupportedError
+from redkiln.runtime.errors import CaptureUnsupportedError, DriverError
 from redkiln.runtime.lane import Lane
 from redkiln.runtime.locks import Lock
 from redkiln.runtime.program import distrust, timing
 from redkiln.runtime.program.catalogue import Catalogue, Planner
 from redkiln.runtime.program.execution import Execution
 from redkiln.runtime.program.inputs import Value, check_inputs
-from redkiln.runtime.program.loading import Layout
+from redkiln.runtime.program.loading import Layout, LoadedPlan
 from redkiln.runtime.program.walk import Recording, Walk
 from redkiln.runtime.program.workspace import Workspace
 from redkiln.runtime.stream import Stream
@@ -63,6 +64,7 @@ class Program(Closeable):
         self._lock = Lock()
         self._event: Any = None
         self._trusts_graphs = True
+        self._trust: weakref.WeakKeyDictionary[LoadedPlan, distrust.Trust] = weakref.WeakKeyDictionary()
         self._ran: Sequence[Sequence[Launch]] | None = None
 
     def __repr__(self) -> str:
@@ -165,7 +167,8 @@ class Program(Closeable):
                 catalogue.unload()
         if not self._context.driver.captures and not this_thread.in_callback:
             for lane in (self._lane, *self._lanes.intersection(self._context.busy.copy())):
-                lane.drain()
+                with contextlib.suppress(DriverError):  # A lost device must not stop a clean-up.
+                    lane.drain()
 
     def _share(self, stream: Stream | None, value: Any) -> Value:
         if isinstance(value, Buffer):
@@ -233,18 +236,17 @@ class Program(Closeable):
         walk = self._walk(execution)
         execution.begin(walk)
         if walk.graphs and self._context.driver.foreign_graphs:
-            trust = execution.layout.loaded.trust
-            if trust.first or trust.changes:
-                addresses = [span.address for span in execution.bound.values()]
-                if trust.wants_check((execution.layout.sizes, self._workspace.generation, addresses)):
-                    self._check_replay(execution)
-                    walk = self._walk(execution)
+            layout, addresses = execution.layout, [span.address for span in execution.bound.values()]
+            trust = self._trust.get(layout.loaded) or self._trust.setdefault(layout.loaded, distrust.Trust())
+            if trust.wants_check(layout.sizes, addresses):
+                self._check_replay(execution)
+                walk = self._walk(execution)
         walk.run()
         self._ran = walk.ran
         return walk
 
     def _check_replay(self, execution: Execution) -> None:
-        execution.lane.finish()  # An earlier run's failure must not be taken for this one's.
+        execution.lane.drain()  # An earlier run's failure must not be taken for this one's.
         if fault := distrust.find_fault(partial(execution.walk, Walk)):
             self._trusts_graphs = False
             warnings.warn(
