@@ -143,7 +143,7 @@ def test_a_failed_save_keeps_the_old_file(path, bundle, monkeypatch):
 
     before = path.read_bytes()
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(BundleError, match="Cannot write .*model.rkb: No space left"):
+    with pytest.raises(BundleError, match=r"Cannot write .*model.rkb: No space left"):
         Bundle(bundle.signature, bundle.plans[:1]).save(path)
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
 

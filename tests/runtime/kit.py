@@ -258,7 +258,7 @@ def numbers(n, seed=0):
 def held(stream):
     """Keep the stream from going on until the block ends."""
     gate = threading.Event()
-    stream.callback(gate.wait, 30)
+    stream.callback(gate.wait, 10)
     try:
         yield
     finally:

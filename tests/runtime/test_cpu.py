@@ -34,7 +34,7 @@ def test_a_kernel_may_call_the_c_library_and_nothing_else(cpu):
     out = cpu.device.upload(np.zeros(3, np.uint8))
     cpu.device.stream().launch(cpu.device.load(host_binary(text.replace("NAME", "memset"))), 1, out)
     assert out.numpy().tolist() == [7, 7, 0]
-    with pytest.raises(DeviceError, match="kernel f .* calls no_such_function"):
+    with pytest.raises(DeviceError, match=r"kernel f .* calls no_such_function"):
         cpu.device.load(host_binary(text.replace("NAME", "no_such_function")))
 
 
@@ -91,7 +91,7 @@ def test_a_forked_child_works_even_if_a_stream_was_busy(cpu):
 
 def test_a_forked_child_is_told_why_it_cannot_use_a_gpu(fake):
     def is_refused():
-        with pytest.raises(DeviceError, match="forked.*spawn"):
+        with pytest.raises(DeviceError, match=r"forked.*spawn"):
             fake.device.allocate(1)
         return True
 

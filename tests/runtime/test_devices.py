@@ -58,7 +58,7 @@ def test_another_librarys_current_device_is_left_alone(fake):
 
 
 def test_a_module_that_does_not_load_is_named_with_the_drivers_log(fake):
-    with pytest.raises(errors.DriverError, match="kernel add cannot be loaded.*doubleError") as caught:
+    with pytest.raises(errors.DriverError, match=r"kernel add cannot be loaded.*doubleError") as caught:
         fake.device.load(dataclasses.replace(fake.binaries["add"], code=b"nonsense"))
     assert caught.value.code == 200 and ("line 1; fatal" in str(caught.value)) == (
         fake.device.name == "cuda:0"

@@ -82,10 +82,12 @@ def test_a_blocking_run_waits_for_the_stream_that_writes_its_input(kit, stream):
     assert program.run({"x": x})["y"].tolist() == [253]
 
 
-def test_a_failed_check_comes_out_of_the_stream_that_ran_it(kit, stream):
-    program = warmed(kit, kit.table(numbers(5)), stream, 1)
+def test_a_failed_check_comes_out_of_the_stream_that_ran_it(kit, stream, other):
+    program = kit.program(kit.table(numbers(5)))
     program.run_async({"x": [7]}, stream)
     program.run_async({"x": [1]}, stream)
+    program.run_async({"x": [1]}, other)
+    other.synchronize()
     assert program.run({"x": [2]})["y"] == numbers(5)[2]
     with pytest.raises(InputError, match="Gather 'g'"):
         stream.synchronize()
@@ -155,6 +157,21 @@ def test_a_driver_that_replays_wrongly_gets_one_warning_and_no_more_graphs(fake,
     assert (run_many(fake, program), fake.library.calls["graph_launch"]) == ([], launches)
 
 
+def test_a_stale_replay_is_caught_even_if_the_first_inputs_are_all_the_same(fake):
+    fake.library.replay = "stale"
+    program = fake.program(fake.diamond())
+    with pytest.warns(RuntimeWarning, match="other results"):
+        assert [program.run({"x": [0]})["y"].tolist() for _ in range(3)] == [[3]] * 3
+
+
+def test_new_shapes_do_not_use_up_the_checks_of_new_addresses(fake):
+    fake.library.replay = "deaf to updates"
+    program = fake.program(fake.diamond())
+    for n in range(20, 6, -1):
+        program.run({"x": numbers(n)})
+    assert len(run_many(fake, program)) == 1
+
+
 def test_a_driver_that_replays_rightly_is_then_trusted(fake):
     program = fake.program(fake.diamond())
     assert run_many(fake, program) == []
@@ -167,10 +184,11 @@ def test_a_driver_that_replays_rightly_is_then_trusted(fake):
 
 def test_a_shape_gets_its_graph_when_it_comes_again(fake):
     program, counts = warmed(fake, fake.diamond(), fake.device.stream()), []
+    program.run({"x": [1, 2]})
     for _ in range(3):
         program.run({"x": [1]})
         counts.append(fake.library.calls["instantiate"])
-    assert counts == [1, 2, 2]
+    assert counts == [2, 3, 3]
 
 
 def test_the_setting_turns_graphs_off(fake, monkeypatch):

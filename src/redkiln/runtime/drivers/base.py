@@ -66,6 +66,9 @@ class Driver(ABC):
     def allocated_bytes(self) -> int:
         return sum(self._allocations.copy().values())
 
+    def free_bytes(self) -> int | None:
+        return None
+
     def allocate(self, size: int, pinned: bool = False) -> Memory:
         self.collect()
         memory, free = self._allocate(size, pinned)

@@ -12,10 +12,32 @@ from redkiln.runtime.program.walk import Walk
 _POISON = 0xA5
 
 
+class Trust:
+    """Which of a plan's replays are compared: the first, and the first after each kind of change."""
+
+    def __init__(self) -> None:
+        self._left = {"first": 3, "sizes": 1, "addresses": 2}
+        self._last: tuple[object, object] | None = None
+
+    def wants_check(self, sizes: object, addresses: object) -> bool:
+        last, self._last = self._last, (sizes, addresses)
+        if self._left["first"] or last is None:
+            reason = "first"
+        elif last != self._last:
+            reason = "sizes" if last[0] != sizes else "addresses"
+        else:
+            return False
+        wanted = self._left[reason] > 0
+        self._left[reason] -= wanted
+        return wanted
+
+
 def _outcome(walk: Walk, graphs: bool) -> object:
-    """The outputs' bytes. They are spoiled first, or a replay that does nothing could pass."""
+    """The outputs' bytes. What the last run left is spoiled first, or a stale replay could pass."""
     context, buffers = walk.workspace.context, walk.plan.buffers
     walk.graphs, walk.patient = graphs, False
+    if (scratch := walk.workspace.arena.at(walk.layout.outputs_end)).size > 0:
+        walk.submit(Fill.flat(scratch, _POISON))
     for index in walk.layout.places:
         if buffers[index].kind == "output" and (span := walk.span(index)).size:
             walk.submit(Fill.flat(span, _POISON))
@@ -23,7 +45,7 @@ def _outcome(walk: Walk, graphs: bool) -> object:
         walk.submit(Fill.flat(walk.workspace.zeroed))
     try:
         walk.run()
-        walk.lane.finish()
+        walk.lane.drain()
         if walk.status:
             walk.status.check()
     except InputError as error:

@@ -19,7 +19,6 @@ from redkiln.runtime.program.walk import Walk, require_written
 from redkiln.runtime.program.workspace import Workspace
 from redkiln.runtime.strided import Strided, copies
 from redkiln.runtime.work import overlap
-from redkiln.symbolic import evaluate
 
 W = TypeVar("W", bound=Walk)
 
@@ -41,7 +40,7 @@ class Execution:
         self.bound: dict[int, Span] = {}
         self._outputs: dict[str, Buffer] = {}
         workspace.fit(layout)
-        self.status = workspace.status(layout.loaded, blocking)
+        self.status = workspace.status(layout.loaded, lane)
         for tensor in self.plan.inputs:
             if isinstance(value := inputs[tensor.name], Buffer):
                 self._bind(tensor, value)
@@ -67,13 +66,10 @@ class Execution:
             taken[name] = buffer
         self._outputs = dict(given)
         for tensor in self.plan.outputs:
-            try:
-                shape = tuple([evaluate(dim, self.layout.sizes) for dim in tensor.shape])
-            except KeyError:
-                continue
-            buffer = self._output(tensor, shape)
-            if self.plan.buffers[tensor.buffer].kind == "output":
-                self._bind(tensor, buffer)
+            if known := self.layout.extents.get(id(tensor)):
+                buffer = self._output(tensor, known.shape)
+                if self.plan.buffers[tensor.buffer].kind == "output":
+                    self._bind(tensor, buffer)
 
     def _output(self, tensor: Tensor, shape: tuple[int, ...]) -> Buffer:
         buffer = self._outputs.get(tensor.name)

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import graphlib
+import itertools
 import weakref
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
-from redkiln.plan import Binary, Plan, Pointer, Segment
+from redkiln import settings
+from redkiln.plan import Binary, Buffer, Plan, Pointer, Segment, Tensor
 from redkiln.plan.packing import pack
 from redkiln.runtime.device import Device
 from redkiln.runtime.drivers.operations import ALIGNMENT, Function, Span
+from redkiln.runtime.strided import reach, row_major
 from redkiln.symbolic import evaluate, variables
 
-_FIRST_CHECKS = 3
-_CHANGE_CHECKS = 2
+_MOST_PACKERS = 4  # Each holds a copy or two of one weight.
 
 
 def aligned(size: int) -> int:
@@ -41,37 +46,23 @@ class Library:
         keys = {i: (b.name, repr(b.packing)) for i, b in enumerate(plan.buffers) if b.kind == "weight"}
         missing = {key: plan.buffers[index] for index, key in keys.items() if key not in found}
         sizes = [evaluate(buffer.size, {}) for buffer in missing.values()]
-        # One block costs one call of the driver, and on the host it gets huge pages.
-        block, offset = context.allocate(sum(map(aligned, sizes))) if missing else None, 0
-        for (key, buffer), size in zip(missing.items(), sizes, strict=True):
-            assert block
-            weight = pack(plan.weights[buffer.name], buffer.packing)
-            if weight.nbytes > size:
-                raise ValueError(f"the weight {buffer.name} has {weight.nbytes} bytes, but its buffer {size}")
-            found[key] = block.at(offset, size)
-            context.write(found[key], weight)
-            offset += aligned(size)
+        if missing:
+            # One block costs one call of the driver, and on the host it gets huge pages.
+            *offsets, total = itertools.accumulate(map(aligned, sizes), initial=0)
+            spans = list(map(context.allocate(total).at, offsets, sizes))
+            with ThreadPoolExecutor(min(settings.THREADS.get(), _MOST_PACKERS)) as pool:
+                list(pool.map(partial(self._store, plan), missing.values(), spans))
+            found.update(zip(missing, spans, strict=True))
         self._weights.update(found)
         return {index: found[key] for index, key in keys.items()}
 
-
-@dataclass
-class Trust:
-    """How many of a plan's replays are still to be compared with direct launches."""
-
-    first: int = _FIRST_CHECKS
-    changes: int = _CHANGE_CHECKS  # of sizes or addresses
-    last: object = None
-
-    def wants_check(self, situation: object) -> bool:
-        changed, self.last = self.last not in (None, situation), situation
-        if self.first:
-            self.first -= 1
-            return True
-        if changed and self.changes:
-            self.changes -= 1
-            return True
-        return False
+    def _store(self, plan: Plan, buffer: Buffer, span: Span) -> None:
+        weight = pack(plan.weights[buffer.name], buffer.packing)
+        if weight.nbytes > span.size:
+            raise ValueError(
+                f"the weight {buffer.name} has {weight.nbytes} bytes, but its buffer {span.size}"
+            )
+        self._device._context.write(span, weight)
 
 
 class LoadedPlan:
@@ -79,12 +70,12 @@ class LoadedPlan:
         self.plan = plan
         self.functions, self.weights = library.functions(plan), library.weights(plan)
         early = {var.name for tensor in plan.inputs for var in variables(*tensor.shape)}
-        buffers = plan.buffers
+        tensors, buffers = plan.inputs + plan.outputs, plan.buffers
+        self.early_tensors = [t for t in tensors if all(var.name in early for var in variables(*t.shape))]
         self.late = {i for i, b in enumerate(buffers) if any(v.name not in early for v in variables(b.size))}
         below = {index: buffer.above for index, buffer in enumerate(buffers) if buffer.kind == "scratch"}
         self.scratch_order = [i for i in graphlib.TopologicalSorter(below).static_order() if i in below]
         self.status = next((i for i, buffer in enumerate(buffers) if buffer.kind == "status"), None)
-        self.trust = Trust()
         self._movable = self.late | {
             i for i, b in enumerate(buffers) if b.kind in ("input", "output", "status")
         }
@@ -103,6 +94,18 @@ class LoadedPlan:
         return self._movers[id(segment)]
 
 
+class Extent(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    size: int
+
+
+def extent(tensor: Tensor, sizes: Mapping[str, int]) -> Extent:
+    shape = tuple([evaluate(dim, sizes) for dim in tensor.shape])
+    strides = row_major(shape, tensor.dtype.itemsize)
+    return Extent(shape, strides, reach(shape, strides, tensor.dtype.itemsize))
+
+
 @dataclass(eq=False)
 class Layout:
     """A plan with its open sizes known. The arena holds the inputs, then the outputs, then the scratch."""
@@ -112,6 +115,7 @@ class Layout:
     places: dict[int, tuple[int, int]] = field(default_factory=dict)  # offset and size, unless late
 
     def __post_init__(self) -> None:
+        self.extents = {id(tensor): extent(tensor, self.sizes) for tensor in self.loaded.early_tensors}
         self.inputs_end = self._place("input", 0)
         self.outputs_end = self.arena_bytes = self._place("output", self.inputs_end)
         self.zeroed_bytes = self._place("zeroed", 0)

@@ -11,7 +11,7 @@ from redkiln.errors import InputError
 from redkiln.plan import Launch
 from redkiln.runtime.drivers.operations import Copy, Fill, Item, Memory, Span
 from redkiln.runtime.errors import OutOfMemoryError
-from redkiln.runtime.lane import Context, Replay
+from redkiln.runtime.lane import Context, Lane, Replay
 from redkiln.runtime.program.loading import Layout, LoadedPlan
 
 MOST_GRAPHS = 64
@@ -61,10 +61,9 @@ class Workspace:
         self.arena = self.zeroed = self.staging = self.word = _NOTHING
         self.late: dict[int, Span] = {}
         self.prepared: OrderedDict[object, Prepared] = OrderedDict()
-        self.generation = 0
         self.dirty = True  # A run that did not end may have left anything in `zeroed`.
         self.pending: tuple[object, Any] | None = None  # the lane and the event of an asynchronous run
-        self._statuses: dict[tuple[Sequence[str], bool], Status] = {}
+        self._statuses: dict[tuple[Sequence[str], Lane], Status] = {}
 
     def _grown(self, old: int, needed: int, pinned: bool = False) -> Span:
         """With room to spare, so that slowly growing shapes do not move everything at each run."""
@@ -80,7 +79,6 @@ class Workspace:
             old = getattr(self, name).size
             if needed > old:
                 self.prepared.clear()
-                self.generation += 1
                 self.dirty = True
                 setattr(self, name, _NOTHING)  # The old block goes first, to make room.
                 setattr(self, name, self._grown(old, needed))
@@ -101,11 +99,11 @@ class Workspace:
         self.late[index] = self._grown(old, max(needed, 1))
         return self.late[index]
 
-    def status(self, loaded: LoadedPlan, blocking: bool) -> Status | None:
-        """A blocking run has its own word, so that it is never blamed for another run's input."""
+    def status(self, loaded: LoadedPlan, lane: Lane) -> Status | None:
+        """Each lane has its own word, so that a failure reaches whoever gave the input."""
         if loaded.status is None:
             return None
-        key = loaded.plan.checks, blocking
+        key = loaded.plan.checks, lane
         if key not in self._statuses:
             if len(self._statuses) >= MOST_GRAPHS:
                 self._statuses.clear()
