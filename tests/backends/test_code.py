@@ -207,7 +207,7 @@ def test_our_linker_agrees_with_lld(chip, tmp_path):
         assert entry % 256 == 0
         return {
             "header": re.findall(r"(?:OS/ABI|ABI Version|Type|Machine|Flags): +.*", text),
-            "segments": sorted(re.findall(r"(LOAD|DYNAMIC|NOTE) +(?:0x\w+ +){5}([RWE ]{3})", text)),
+            "segments": re.findall(r"(LOAD|DYNAMIC|NOTE) +(?:0x\w+ +){5}([RWE ]{3})", text),
             "tags": set(re.findall(r"\((SYMTAB|SYMENT|STRTAB|STRSZ|HASH)\)", text)),
             "symbols": sorted(re.findall(r"(\d+) (FUNC|OBJECT) +GLOBAL (\w+) +\d+ (\S+)", text)),
             "content": (sections[".text"].data, sections[".note"].data, descriptor[:16], descriptor[24:]),

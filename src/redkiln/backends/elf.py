@@ -108,7 +108,8 @@ def link_code_object(relocatable: bytes) -> bytes:
     ]
     titles, title_starts = _string_table([*(section.name for section in sections[1:]), ".shstrtab"])
     sections.append(Section(".shstrtab", _STRTAB, 0, titles))
-    permissions = sorted({section.flags for section in sections} - {0})
+    # The loader takes the image's size from the last segment, so they keep the order of their addresses.
+    permissions = list(dict.fromkeys(section.flags for section in sections if section.flags))
     segment_count = len(permissions) + 2
     addresses = _place(sections, _HEADER.size + segment_count * _SEGMENT.size)
     table_start = -(-(addresses[-1] + len(titles)) // 8) * 8

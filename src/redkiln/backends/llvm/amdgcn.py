@@ -27,9 +27,10 @@ _FAMILIES = {
     "rdna4": _Family(0x31004000, True, True),
 }
 
-# The range check sees a register plus an immediate, and the sum does not wrap: the register must not be
-# negative. So a descriptor starts before its buffer, by more than any immediate that LLVM can split off.
-_BIAS = 1 << 23
+# An offset is the sum of a vector register, a scalar one and an immediate. The range check does not wrap,
+# so none may be negative. A descriptor starts before its buffer, by more than the last two can be together.
+_LARGEST_CONSTANT = 1 << 23
+_BIAS = 2 * _LARGEST_CONSTANT
 _RANGE = 0xA0000000
 _OUT_OF_RANGE = 0xC0000000
 
@@ -192,12 +193,14 @@ class Amdgcn(Dialect):
 
     def _buffer_operands(self, access: Access) -> tuple[Value, ...]:
         w = self.writer
-        far, near = divmod(access.offset * access.itemsize, 4096)
+        offset = access.offset * access.itemsize
+        near = offset % 4096
+        far = offset - near if 0 <= offset < _LARGEST_CONSTANT else 0
         start = w.binary("mul", w.cast("trunc", access.index, "i32"), access.itemsize)
-        start = w.binary("add", start, _BIAS + 4096 * far)
+        start = w.binary("add", start, _BIAS + offset - far - near)
         if access.mask is not None:
             start = w.select(access.mask, start, _OUT_OF_RANGE)
-        return self._descriptors[access.memory], w.binary("add", start, near), i32(0), i32(0)
+        return self._descriptors[access.memory], w.binary("add", start, near), i32(far), i32(0)
 
     def load(self, access: Access) -> Value:
         if not self._uses_descriptor(access):
