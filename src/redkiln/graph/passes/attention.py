@@ -59,6 +59,9 @@ def _match(product: Node, users: Users) -> _Match | None:
 
     def reduces(node: Node, operand: Node, combiner: str) -> bool:
         while node.op in (BROADCAST, RESHAPE) or (node.op is ew.MAXIMUM and _lowest(node.inputs)):
+            # Totals that have lost their last axis broadcast along the rows instead.
+            if node.op is BROADCAST and node.inputs[0].shape != (*operand.shape[:-1], 1):
+                return False
             inside.add(node)
             node = next(x for x in node.inputs if uniform_value(x) is None or len(node.inputs) == 1)
         inside.add(node)

@@ -82,7 +82,13 @@ def _families(roots: Family, users: Users) -> list[Family]:
             ]
             if wanted is not None and all(len(choices) == 1 for choices in twins):
                 found = tuple(choices[0] for choices in twins)
-                if len(set(found)) == len(found):
+                own = (
+                    x is family_of[x][n]
+                    for n, twin in enumerate(found)
+                    for x in twin.inputs
+                    if x in family_of
+                )
+                if len(set(found)) == len(found) and all(own):  # No sibling may use another's values.
                     families.append(found)
                     family_of |= dict.fromkeys(found, found)
     return families

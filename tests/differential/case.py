@@ -1,0 +1,209 @@
+"""An ONNX graph that grows node by node, with ONNX Runtime's value of every tensor for every feed.
+
+Beside each value go two twins, to which every inexact node adds opposite errors. How far they drift is
+the tensor's tolerance, and a node that magnifies their drift is refused as ill-conditioned.
+"""
+
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnxruntime
+from onnx import helper, numpy_helper
+
+OPSET = 20
+INEXACT = {
+    "Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Exp", "Log", "Sigmoid", "Tanh", "Erf", "Gelu", "Softplus", "Sin",
+    "LeakyRelu", "PRelu", "HardSwish", "Sum", "Mean", "Cast", "MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose",
+    "AveragePool", "GlobalAveragePool", "LpPool", "Resize", "Softmax", "LogSoftmax", "LayerNormalization",
+    "InstanceNormalization", "BatchNormalization", "ReduceSum", "ReduceMean", "ReduceProd", "ReduceL2",
+    "ReduceSumSquare", "ReduceLogSumExp", "CumSum", "DequantizeLinear", "ScatterElements",
+}  # fmt: skip
+_MOST_ELEMENTS = 60_000
+_LARGEST = 1000
+
+
+class Refused(Exception):
+    """The node is invalid for some feed, or its result could not be compared."""
+
+
+@dataclass(eq=False)
+class Tensor:
+    name: str
+    values: list  # for each feed: the value, and its two twins
+
+    @property
+    def dtype(self):
+        return self.values[0][0].dtype
+
+    @property
+    def dims(self):
+        """Each is a number, or a tuple with an extent for each feed."""
+        extents = zip(*(value[0].shape for value in self.values), strict=True)
+        return [each[0] if len(set(each)) == 1 else each for each in extents]
+
+    @property
+    def rank(self):
+        return self.values[0][0].ndim
+
+    def drift(self, feed):
+        value, *twins = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in self.values[feed])
+        return max(np.abs(twin - value).max(initial=0) for twin in twins)
+
+    def largest(self, feed):
+        value = self.values[feed][0].astype(np.float64)
+        return np.abs(value[np.isfinite(value)]).max(initial=0)
+
+
+def _declare(tensor):
+    dims = [d if isinstance(d, int) else "n" + "_".join(map(str, d)) for d in tensor.dims]
+    return helper.make_tensor_value_info(tensor.name, helper.np_dtype_to_tensor_dtype(tensor.dtype), dims)
+
+
+@dataclass
+class Case:
+    """`case.Relu(x)` adds a node. An operand that is no Tensor is a constant; a float takes the first's type."""
+
+    seed: int
+    feeds: int
+    float_type: np.dtype
+    precision: str
+    nodes: list = field(default_factory=list)
+    tensors: dict = field(default_factory=dict)
+    constants: set = field(default_factory=set)
+    outputs: list = field(default_factory=list)
+
+    def __post_init__(self):
+        self.random, self.numbers = random.Random(self.seed), np.random.default_rng(self.seed)
+        self.is_half = self.float_type == np.float16 or self.precision != "model"
+        self.epsilon = 1.6e-2 if self.precision == "bf16" else 2e-3 if self.is_half else 1e-5
+
+    def __getattr__(self, op):
+        if not op[0].isupper():
+            raise AttributeError(op)
+        return lambda *operands, **attributes: self.add(op, *operands, **attributes)
+
+    def noise(self, shape, dtype=None, scale=1.0):
+        dtype = np.dtype(dtype or self.float_type)
+        if dtype.kind == "f":
+            return np.asarray(self.numbers.standard_normal(shape) * scale, dtype)
+        low, high = {"b": (0, 2), "u": (0, 12), "i": (-9, 10)}[dtype.kind]
+        return np.asarray(self.numbers.integers(low, high, shape), dtype)
+
+    def _tensor(self, prefix, arrays, inexact):
+        tensor = Tensor(
+            f"{prefix}{len(self.tensors)}", [self._shaken(each) if inexact else each for each in arrays]
+        )
+        self.tensors[tensor.name] = tensor
+        return tensor
+
+    def _shaken(self, triple):
+        value, up, down = triple
+        if value.dtype.kind != "f" or not value.size:
+            return triple
+        size = np.abs(np.nan_to_num(value.astype(np.float64), posinf=0, neginf=0))
+        sign = self.numbers.choice([-1, -0.6, 0.6, 1], value.shape)
+        error = sign * self.epsilon * (size + min(size.mean(), 1) / 4 + 1e-3)
+        with np.errstate(over="ignore"):
+            return value, np.asarray(up + error, value.dtype), np.asarray(down - error, value.dtype)
+
+    def input(self, dims, dtype=None, make=None):
+        """`make(shape, feed)` gives the values, where noise will not do."""
+        shapes = [[d if isinstance(d, int) else d[feed] for d in dims] for feed in range(self.feeds)]
+        if max(np.prod(shape) for shape in shapes) > _MOST_ELEMENTS:
+            raise Refused
+        arrays = [
+            np.asarray(make(s, feed)) if make else self.noise(s, dtype) for feed, s in enumerate(shapes)
+        ]
+        return self._tensor("x", [(x, x, x) for x in arrays], self.precision != "model")
+
+    def constant(self, value, like=None):
+        array = np.asarray(value)
+        if like is not None and not isinstance(value, np.ndarray) and array.dtype.kind == "f":
+            array = array.astype(like.dtype)
+        tensor = self._tensor("w", [(array, array, array)] * self.feeds, False)
+        self.constants.add(tensor.name)
+        return tensor
+
+    def add(self, op, *operands, outputs=1, wild=False, **attributes):
+        """A `wild` result may be huge or not finite."""
+        like = next((x for x in operands if isinstance(x, Tensor) and x.dtype != bool), None)
+        inputs = [x if x is None or isinstance(x, Tensor) else self.constant(x, like) for x in operands]
+        names = [f"t{len(self.tensors) + number}" for number in range(outputs)]
+        node = helper.make_node(op, [x.name if x else "" for x in inputs], names, **attributes)
+        try:
+            arrays = self._evaluate(node)
+        except Exception as error:
+            raise Refused from error
+        inexact = op in INEXACT or self.precision != "model"
+        results = [self._tensor("t", each, inexact) for each in arrays]
+        for tensor in results:
+            self._judge(tensor, wild)
+        self.nodes.append(node)
+        return results[0] if outputs == 1 else results
+
+    def _evaluate(self, node):
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        proto, inputs = self._model([node], [helper.make_empty_tensor_value_info(n) for n in node.output])
+        session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+        runs = [
+            [session.run(None, {x.name: x.values[feed][twin] for x in inputs}) for twin in range(3)]
+            for feed in range(self.feeds)
+        ]
+        return [
+            [tuple(run[number] for run in triple) for triple in runs] for number in range(len(node.output))
+        ]
+
+    def _judge(self, tensor, wild):
+        if len({triple[0].ndim for triple in tensor.values}) > 1 or tensor.rank > 6:
+            raise Refused
+        for feed, (value, *twins) in enumerate(tensor.values):
+            if value.size > _MOST_ELEMENTS or any(twin.shape != value.shape for twin in twins):
+                raise Refused
+            largest, is_float = tensor.largest(feed), value.dtype.kind == "f"
+            if not wild and (largest > _LARGEST or not all(np.isfinite(x).all() for x in (value, *twins))):
+                raise Refused
+            if tensor.drift(feed) > is_float * min(200 * self.epsilon, 0.1) * (largest + 0.01):
+                raise Refused
+
+    def _model(self, nodes, outputs):
+        made = {name for node in nodes for name in node.output}
+        used = [name for node in nodes for name in node.input] + [output.name for output in outputs]
+        sources = [self.tensors[name] for name in dict.fromkeys(used) if name and name not in made]
+        inputs = [x for x in sources if x.name not in self.constants]
+        weights = [numpy_helper.from_array(x.values[0][0], x.name) for x in sources if x not in inputs]
+        graph = helper.make_graph(nodes, "case", list(map(_declare, inputs)), outputs, weights)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=9), inputs
+
+    def live_nodes(self):
+        needed, live = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.output):
+                live.insert(0, node)
+                needed.update(node.input)
+        return live
+
+    def model(self):
+        """The model, and the Tensors that are its inputs."""
+        outputs = []
+        for tensor in map(self.tensors.get, self.outputs):
+            kind = helper.np_dtype_to_tensor_dtype(tensor.dtype)
+            outputs.append(helper.make_tensor_value_info(tensor.name, kind, [None] * tensor.rank))
+        return self._model(self.live_nodes(), outputs)
+
+    def __str__(self):
+        def show(name):
+            if name not in self.constants:
+                return name or '""'
+            value = self.tensors[name].values[0][0]
+            return str(value.tolist()) if value.size <= 8 else f"{name}{list(value.shape)}"
+
+        lines = [f"{x.name} = input({x.dims}, {x.dtype})" for x in self.model()[1]]
+        for node in self.live_nodes():
+            words = [*map(show, node.input)]
+            words += [f"{a.name}={helper.get_attribute_value(a)}" for a in node.attribute]
+            dims = self.tensors[node.output[0]].dims
+            lines.append(f"{', '.join(node.output)} = {node.op_type}({', '.join(words)})  # {dims}")
+        return "\n".join([*lines, f"return {', '.join(self.outputs)}  # precision={self.precision}"])

@@ -1,0 +1,59 @@
+"""The Case for a seed."""
+
+import random
+
+import numpy as np
+from differential import layers  # noqa: F401  (It adds its steps.)
+from differential.case import Case, Refused, Tensor
+from differential.steps import EXTENTS, STEPS
+
+
+def generate(seed):
+    chance = random.Random(f"kind {seed}")
+    kinds = [("float32", "model"), ("float16", "model"), ("float32", "fp16"), ("float32", "bf16")]
+    float_type, precision = chance.choices(kinds, [13, 3, 3, 1])[0]
+    c = Case(seed, chance.choice([1, 1, 3]), np.dtype(float_type), precision)
+    pool, history = [_first_input(c)], []
+    wanted = c.random.randint(3, 12)
+    for _ in range(20 * wanted):
+        x = pool[-1] if c.random.random() < 0.65 else c.random.choice(pool)
+        # The same step with the same choices gives equal kernels, which are compiled once.
+        again = history and c.random.random() < 0.12
+        fresh = c.random.choices(list(STEPS), STEPS.values())[0], c.random.getrandbits(32)
+        step, choices = c.random.choice(history) if again else fresh
+        outer, count, c.random = c.random, len(c.nodes), random.Random(choices)
+        try:
+            results = step(c, x)
+            results = [results] if isinstance(results, Tensor) else results
+            if any(not y.values[0][0].size for y in results) and outer.random() < 0.8:
+                raise Refused
+            pool += results
+            history.append((step, choices))
+        except Refused:
+            del c.nodes[count:]
+        c.random = outer
+        if len(history) == wanted:
+            break
+    used = {name for node in c.nodes for name in node.input}
+    c.outputs = [x.name for x in pool[1:] if x.name not in used or c.random.random() < 0.12]
+    for _ in range(c.random.choice([0, 0, 0, 0, 1, 2]) if c.outputs else 1):
+        c.outputs.append(c.Identity(c.random.choice(pool), wild=True).name)
+    return c
+
+
+def _first_input(c):
+    dtype = c.random.choice([None] * 12 + ["int64", "int32", "int8", "uint8", "bool"])
+    while True:
+        dims = c.random.choices(EXTENTS, k=c.random.choice([1, 2, 2, 3, 3, 3, 4, 4, 4, 4, 5]))
+        if c.random.random() < 0.2:
+            dims[c.random.randrange(len(dims))] = c.random.choice([64, 65, 100, 128, 257, 1100, 5000])
+        if c.random.random() < 0.3:
+            dims[-1] = dims[-2:][0]
+        for _ in range(c.random.randint(1, 2) * (c.feeds > 1)):
+            sizes = [
+                c.random.choice([4, 5, 8, 13, 16, 32]),
+                *c.random.choices([0, 1, 2, 2, 3, 3, *range(4, 41, 3)], k=2),
+            ]
+            dims[c.random.choice([0, -1, -len(dims[-2:])])] = tuple(sizes)
+        if np.prod([d if isinstance(d, int) else max(d) for d in dims]) <= 12_000:
+            return c.input(dims, dtype)

@@ -1,0 +1,22 @@
+"""Each test is a fault that random graphs, or reading the compiler, brought to light."""
+
+import pytest
+
+from models import Model, check
+
+
+@pytest.mark.parametrize("keep_max, keep_sum", [(0, 1), (1, 0)])
+def test_totals_that_broadcast_along_the_other_axis_are_no_softmax(device, keep_max, keep_sum):
+    m = Model()
+    logits = m.MatMul(m.input(5, 8), m.input(8, 5))
+    raised = m.Exp(m.Sub(logits, m.ReduceMax(logits, [-1], keepdims=keep_max)))
+    weights = m.Div(raised, m.ReduceSum(raised, [-1], keepdims=keep_sum))
+    check(m.proto(m.MatMul(weights, m.input(5, 8))), m.feed, device)
+
+
+def test_siblings_that_gate_each_other_keep_their_own_gates(device):
+    m = Model()
+    x = m.input(3, 4)
+    a, b = (m.MatMul(x, m.noise(4, 8)) for _ in range(2))
+    gated = m.Mul(a, m.Sigmoid(b)), m.Mul(b, m.Sigmoid(a))
+    check(m.proto(*(m.ReduceMax(y, [0]) for y in gated)), m.feed, device)
