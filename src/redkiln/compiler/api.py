@@ -14,6 +14,7 @@ from redkiln.compiler.shapes import checked_shapes, request_for, require_all
 from redkiln.compiler.sources import Source
 from redkiln.errors import InputError, TargetError
 from redkiln.frontends import NeedsValue
+from redkiln.graph.ops.custom import CustomOperator
 from redkiln.plan import Bundle, Plan
 from redkiln.runtime import Device, Program, open_device
 from redkiln.targets import Target, get_target
@@ -27,14 +28,16 @@ def compile(
     precision: str = "model",
     backend: str | None = None,
     keep_fp32: Iterable[str] = (),
+    operators: Iterable[CustomOperator] = (),
 ) -> Program:
     """Compile `model` (a path, bytes or an onnx.ModelProto) for `device`.
 
     With open dimensions that `shapes` does not fix, the work is done at the first run, and the
     plan then serves other sizes too. `keep_fp32` names nodes that `precision` must not narrow.
+    `operators` implement the model's operators of other domains: see `redkiln.kernel.Operator`.
     """
     options = _options(precision, backend, keep_fp32)
-    source, opened = Source(model), open_device(device)
+    source, opened = Source(model, operators), open_device(device)
     signature, planner = source.signature, Planner(source, options, target_of(opened))
     fixed, plans = checked_shapes(signature, shapes), []
     if all(port.name in fixed for port in signature.inputs):
@@ -64,13 +67,14 @@ def build(
     precision: str = "model",
     backend: str | None = None,
     keep_fp32: Iterable[str] = (),
+    operators: Iterable[CustomOperator] = (),
 ) -> Bundle:
     """Compile `model` for each of `targets`, with no device. `shapes` must fix all open dimensions."""
     options = _options(precision, backend, keep_fp32)
     chosen = {target.name: target for target in map(get_target, names(targets))}
     if not chosen:
         raise InputError("there is no target to build for. Name at least one, such as gfx1100 or cpu.")
-    source = Source(model)
+    source = Source(model, operators)
     fixed = checked_shapes(source.signature, shapes)
     require_all(source.signature, fixed)
     return Bundle(source.signature, tuple(Planner(source, options, t).plan(fixed) for t in chosen.values()))

@@ -2,17 +2,22 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from redkiln import cache
+from redkiln.errors import InputError
 from redkiln.frontends import Model
+from redkiln.frontends.text import text_of
+from redkiln.graph.ops.custom import CustomOperator
 from redkiln.plan import Signature
 
 
 class Source:
-    def __init__(self, model: Any) -> None:
-        self._given, self._model = model, None
-        self.digest = _digest(model)  # None if the model cannot be cached
+    def __init__(self, model: Any, operators: Iterable[CustomOperator] = ()) -> None:
+        self._given, self._model, self._operators = model, None, _checked(operators)
+        # None if the model cannot be cached. No hash could cover all that a user's Python depends on.
+        self.digest = None if self._operators else _digest(model)
         signature = self.digest and cache.load_signature(self.digest)
         if not signature:
             signature = self.model.signature
@@ -25,14 +30,28 @@ class Source:
     @property
     def model(self) -> Model:
         if self._model is None:
-            self._model, self._given = _read(self._given), None
+            self._model, self._given = _read(self._given, self._operators), None
         return self._model
 
 
-def _read(model: Any) -> Any:
+def _checked(operators: Iterable[CustomOperator]) -> tuple[CustomOperator, ...]:
+    found = tuple(operators) if isinstance(operators, Iterable) else (operators,)
+    for operator in found:
+        if not hasattr(operator, "apply"):
+            raise InputError(f"operators holds {operator!r}, which is not a redkiln.kernel.Operator.")
+    return found
+
+
+def _read(model: Any, operators: tuple[CustomOperator, ...]) -> Any:
+    name = os.fspath(model) if isinstance(model, (str, os.PathLike)) else "the model"
+    text = text_of(model)
+    if text and ("migraphx." in text or (name.lower().endswith(".mlir") and "hlo." not in text)):
+        from redkiln.frontends import migraphx
+
+        return migraphx.read(text, name)
     from redkiln.frontends import onnx  # A warm compile gets by without it.
 
-    return onnx.read(model)
+    return onnx.read(model, operators)
 
 
 def _digest(model: Any) -> str | None:

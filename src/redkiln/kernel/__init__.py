@@ -3,6 +3,7 @@
 from redkiln.kernel.arrays import Array, shared
 from redkiln.kernel.collectives import (
     ballot,
+    ceildiv,
     global_id,
     lane_id,
     popcount,
@@ -18,6 +19,7 @@ from redkiln.kernel.collectives import (
 from redkiln.kernel.definition import Kernel, jit
 from redkiln.kernel.fragments import Matrix, has_matrix
 from redkiln.kernel.lowered import Lowered
+from redkiln.kernel.operators import Operator, TensorType
 from redkiln.kernel.signature import constexpr
 from redkiln.language import (
     Value,
@@ -39,7 +41,8 @@ from redkiln.language import (
 )
 
 __all__ = [
-    "Array", "Kernel", "Lowered", "Matrix", "Value", "ballot", "barrier", "block_id", "block_size", "constant",
+    "Array", "Kernel", "Lowered", "Matrix", "Operator", "TensorType", "Value",
+    "ballot", "barrier", "block_id", "block_size", "ceildiv", "constant",
     "constexpr", "dot", "fence", "function", "global_id", "grid_size", "has_matrix", "jit", "lane_id", "math",
     "pack", "popcount", "shared", "shuffle", "shuffle_down", "shuffle_up", "shuffle_xor", "splat", "target",
     "thread_id", "unroll", "wave_id", "wave_reduce", "wave_scan", "wave_size", "where",

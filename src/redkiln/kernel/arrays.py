@@ -14,12 +14,10 @@ import numpy as np
 from redkiln import dtypes
 from redkiln import language as k
 from redkiln.dtypes import BOOL, I32, I64, INTEGERS, U32, U64
-from redkiln.errors import BoundsError, KernelError
+from redkiln.errors import KernelError
 from redkiln.language import Value
 from redkiln.language.builder import current
 from redkiln.language.values import Operand
-
-_INDEX_BITS = 48
 
 
 class Site(NamedTuple):
@@ -28,31 +26,28 @@ class Site(NamedTuple):
     array: str
     problem: str
 
+    def describe(self, kernel: str, index: int | None = None) -> str:
+        at = "an index that" if index is None else f"index {index}, which"
+        return (
+            f"{self.location}: the kernel {kernel} {self.verb} {self.array} at {at} is {self.problem}. "
+            "Guard the access with an `if` or a mask."
+        )
 
-class Checks:
-    """A failed check skips its access, and stores its site and index as one word."""
 
-    def __init__(self, status: Callable[[], k.Array]) -> None:
-        self.sites: dict[Site, int] = {}
-        self._status = functools.cache(status)
+class Checks(NamedTuple):
+    """An access that fails its check is skipped. `report` gets its site and index, and whether it failed."""
+
+    report: Callable[[Site, Value, Value], None]
 
     def require(self, valid: Value, mask: Value, index: Value, *about: str) -> Value:
         """The mask of what may go on."""
         if valid.constant:
             return mask
-        number = self.sites.setdefault(Site(current().location, *about), len(self.sites) + 1)
-        failed, code = mask & ~valid, index.to(U64) & (1 << _INDEX_BITS) - 1 | number << _INDEX_BITS
-        first = functools.reduce(operator.or_, failed)
-        self._status().store(0, code[code.width - 1], mask=first)
+        failed, culprit = mask & ~valid, index[0]
+        for element in range(1, index.width):
+            culprit = k.where(failed[element], index[element], culprit)
+        self.report(Site(current().location, *about), culprit, functools.reduce(operator.or_, failed))
         return mask & valid
-
-    def explain(self, kernel: str, word: int) -> BoundsError:
-        site, half = list(self.sites)[(word >> _INDEX_BITS) - 1], 1 << _INDEX_BITS - 1
-        index = (word + half) % (2 * half) - half
-        return BoundsError(
-            f"{site.location}: the kernel {kernel} {site.verb} {site.array} at index {index}, which is "
-            f"{site.problem}. Guard the access with an `if` or a mask."
-        )
 
 
 active_checks: ContextVar[Checks | None] = ContextVar("active_checks", default=None)

@@ -17,6 +17,10 @@ def global_id() -> Value:
     return k.block_id().to(current().index_type) * k.block_size() + k.thread_id()
 
 
+def ceildiv(a: Operand, b: Operand) -> Operand:
+    return (a + (b - 1)) // b
+
+
 def wave_size() -> int:
     return k.target().wave_size
 

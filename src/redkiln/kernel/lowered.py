@@ -11,8 +11,8 @@ from redkiln import cache, kernel_ir, settings
 from redkiln import language as k
 from redkiln.backends import Source, compile_kernels, get_backend
 from redkiln.dtypes import BOOL, I32, I64, U64
-from redkiln.errors import InputError, KernelError, ResourceError
-from redkiln.kernel.arrays import Array, Checks, active_checks
+from redkiln.errors import BoundsError, InputError, KernelError, ResourceError
+from redkiln.kernel.arrays import Array, Checks, Site, active_checks
 from redkiln.kernel.cpu_waves import with_waves
 from redkiln.kernel.lockstep import one_call_for_each_block
 from redkiln.kernel.signature import ArrayKind, Constant, Kind, Parameters
@@ -23,6 +23,7 @@ from redkiln.plan.model import Access
 from redkiln.targets import Target
 
 _MOST_THREADS = 1024
+_INDEX_BITS = 48
 
 
 class Options(NamedTuple):
@@ -91,9 +92,7 @@ class Lowered:
         # The setting changes only a default, so it does not take the CPU away.
         self._backend = get_backend(options.backend or (settings.BACKEND.get() if target.is_gpu else "llvm"))
         self._inputs: list[Input] = []
-        self._checks = (
-            Checks(lambda: self._buffer("status", U64, Input("status"), 8)) if options.checked else None
-        )
+        self._sites: dict[Site, int] = {}
         self._too_large: ResourceError | None = None
         is_wide = options.wide or any(isinstance(kind, ArrayKind) and not kind.small for kind in kinds)
         try:
@@ -101,7 +100,7 @@ class Lowered:
                 values = [
                     self._argument(place, parameters.names[place], kind) for place, kind in enumerate(kinds)
                 ]
-                run_body(parameters, body, values, self._checks)
+                run_body(parameters, body, values, Checks(self._report) if options.checked else None)
         except ResourceError as error:  # The trace is whole, so a launch can tell what it would have written.
             self._too_large = error
         self._kernel, self.shared_bytes = builder.kernel, builder.kernel.shared_bytes
@@ -121,6 +120,19 @@ class Lowered:
         kernel.parameters.append(Parameter(name, memory=len(kernel.memories)))
         aliased = self._options.aliased and origin.what == "value"
         return k.Array(Memory(name, "global", dtype, small=small, aliased=aliased), alignment)
+
+    @functools.cached_property
+    def _status(self) -> k.Array:
+        return self._buffer("status", U64, Input("status"), 8)
+
+    def _report(self, site: Site, index: k.Value, failed: k.Value) -> None:
+        """Site and index share a word, so that threads that fail at once cannot mix theirs."""
+        number = self._sites.setdefault(site, len(self._sites) + 1)
+        self._status.store(0, index.to(U64) & (1 << _INDEX_BITS) - 1 | number << _INDEX_BITS, mask=failed)
+
+    def _explain(self, word: int) -> BoundsError:
+        site, half = list(self._sites)[(word >> _INDEX_BITS) - 1], 1 << _INDEX_BITS - 1
+        return BoundsError(site.describe(self.name, (word + half) % (2 * half) - half))
 
     def _scalar(self, name: str, dtype: Any, origin: Input) -> k.Value:
         self._inputs.append(origin)

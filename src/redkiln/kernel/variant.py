@@ -31,8 +31,8 @@ class Variant:
         self._lower, self.lowered, self.device, self._firsts = lower, lowered, device, firsts
         self.kernel = device.load(lowered.compile())
         self.direct = direct_launcher(device._context.driver, self.kernel._function)
-        checks, uses = lowered._checks, lowered._uses
-        self.explain = functools.partial(checks.explain, lowered.name) if checks and checks.sites else None
+        uses = lowered._uses
+        self.explain = lowered._explain if lowered._sites else None
         offsets = {"value": 0, "size": 2, "status": 0, "marks": 0}
         self.picks = [
             firsts[i.place] + (3 + i.what if isinstance(i.what, int) else offsets[i.what])

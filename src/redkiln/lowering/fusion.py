@@ -11,6 +11,7 @@ from redkiln import symbolic
 from redkiln.graph import Graph, Node
 from redkiln.graph.ir import CONSTANT, INPUT, IOTA, READ_SIZE, SIZES
 from redkiln.graph.ops.contractions import ATTENTION, CONV, DOT, SCORES
+from redkiln.graph.ops.custom import CUSTOM
 from redkiln.graph.ops.elementwise import COPY, Elementwise
 from redkiln.graph.ops.indexing import GATHER
 from redkiln.graph.ops.loops import LOOP, RESULT
@@ -41,6 +42,12 @@ def is_inline(node: Node) -> bool:
     )
 
 
+def is_read_in_place(operand: Node, reader: Node) -> bool:
+    """A user's kernel takes row-major arrays of the declared types, as these are already."""
+    is_result = operand.op is RESULT and operand.inputs[0].op is CUSTOM
+    return reader.op is CUSTOM and (operand.op in (INPUT, CONSTANT) or is_result)
+
+
 def _is_free(node: Node) -> bool:
     return node.op in PLAIN_VIEWS or is_zero_padding(node)
 
@@ -64,7 +71,9 @@ class Fusion:
         self.groups: list[Group] = []
         self.group_of: dict[Node, Group] = {}
         self.assembled: list[Node] = []  # concats whose parts are written straight into them
-        self.loops: list[Node] = []  # their operands are written straight to them, like a concat's parts
+        self.loops: list[
+            Node
+        ] = []  # and custom operators: operands are written straight to them, as to a concat
         self._stage: dict[Node, int] = {}  # the last group that a node waits for
         self._cost: dict[Node, tuple[int, int]] = {}  # of computing it inline: instructions, and depth
         self._unstorable: set[Node] = set()
@@ -89,7 +98,7 @@ class Fusion:
             self._constant.add(node)
         if node.op is SCORES or (node.op is not ATTENTION and not self._unstorable.isdisjoint(node.inputs)):
             self._unstorable.add(node)
-        elif node.op is LOOP:
+        elif node.op in (LOOP, CUSTOM):
             self._place_loop(node)
         elif 0 in node.shape or not node.inputs or node.op is RESULT:
             return
@@ -154,7 +163,7 @@ class Fusion:
 
     def _deliver_operands(self, node: Node) -> None:
         for number, part in enumerate(node.inputs):
-            if part not in self.group_of:
+            if part not in self.group_of and not is_read_in_place(part, node):
                 self.groups.append(Group(part, part.shape, destination=(node, number)))
                 self._stage[node] = len(self.groups) - 1
         self._cost[node] = _LOAD, 0

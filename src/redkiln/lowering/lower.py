@@ -10,13 +10,15 @@ from redkiln import language as k
 from redkiln.dtypes import DType
 from redkiln.graph import Graph, Node
 from redkiln.graph.ir import CONSTANT, READ_SIZE, uniform_value
-from redkiln.kernel_ir import Kernel
+from redkiln.graph.ops.custom import CUSTOM
+from redkiln.kernel_ir import Kernel, to_bytes
 from redkiln.lowering.anchors import Job
 from redkiln.lowering.arguments import Arguments, Instance, Recipe
 from redkiln.lowering.evaluator import Evaluator
 from redkiln.lowering.fusion import Fusion, Group
 from redkiln.lowering.layout import Layouts
 from redkiln.lowering.precision import PRODUCTS, Precision
+from redkiln.lowering.problem_keys import problem_key
 from redkiln.lowering.schedule import schedule
 from redkiln.lowering.steps import Outline
 from redkiln.lowering.storage import Buffers, Placement, Storage
@@ -41,6 +43,22 @@ class _Traced:
     template: str
     config: dict[str, Any]
     flops: Dim
+
+
+@dataclass(eq=False)
+class Variant:
+    """A distinct kernel that has several configs. `anchors` has one for each of its launches."""
+
+    problem: str
+    configs: Sequence[Any]
+    flops: int
+    anchors: list[Node]
+    lowering: "Lowering"
+    group: Group
+
+    @property
+    def launches(self) -> int:
+        return len(self.anchors)
 
 
 class Lowering:
@@ -70,7 +88,9 @@ class Lowering:
     def kernels(self) -> Iterator[Kernel]:
         known = self._known
         for group in self.fusion.groups:
-            if group.anchor in self.placement.loops:
+            if group.anchor.op is CUSTOM:
+                yield from self._custom(group.anchor)
+            elif group.anchor in self.placement.loops:
                 yield from self._loop(group.anchor)
             if 0 in group.domain or not self.placement.stores[group]:
                 continue
@@ -80,7 +100,67 @@ class Lowering:
                 yield kernel
             self._launches.append(self._launch(group, instance, known[description]))
             if group.anchor.op is READ_SIZE:
-                self._outline.read_back(group.anchor.attrs["size"].atom, self.placement.home[group.anchor].pointer)
+                self._outline.read_back(
+                    group.anchor.attrs["size"].atom, self.placement.home[group.anchor].pointer
+                )
+
+    def _custom(self, node: Node) -> Iterator[Kernel]:
+        def code_for(message: str) -> int:
+            self._checks += [message] * (message not in self._checks)
+            return self._checks.index(message) + 1
+
+        implementation, (operands, results) = node.attrs["implementation"], self.placement.loops[node]
+        sizes = [self.buffers.all[storage.buffer].size for storage in operands + results]
+        kernel, extras = implementation.trace(self.target, all(map(self._is_small, sizes)), code_for)
+        if (code := to_bytes(kernel)) not in self._known:
+            self._known[code] = _Traced(len(self._known), [], 0, "custom", {}, 0)
+            yield kernel
+        arguments = [storage.pointer for storage in operands + results]
+        arguments += [Pointer(self.buffers.status()) if size is None else size for size in extras]
+        binary, name = self._known[code].binary, f"{kernel.name}_{len(self._launches)}"
+        self._launches.append(
+            Launch(
+                binary,
+                implementation.grid,
+                tuple(arguments),
+                (),
+                name,
+                "custom",
+                (node.source,),
+                traffic=sum(sizes),
+            )
+        )
+
+    def variants(self) -> list[Variant]:
+        """What a tuner has a choice about. Nothing is traced."""
+        found: dict[Any, Variant] = {}
+        nested: list[Variant] = []
+        for group in self.fusion.groups:
+            if group.anchor in self.placement.loops:
+                body, inner = group.anchor.attrs["body"], copy.copy(self)
+                inner._analyse(
+                    body, dict(zip(body.inputs, self.placement.loops[group.anchor][0], strict=True))
+                )
+                nested += inner.variants()
+            if 0 in group.domain or not self.placement.stores[group]:
+                continue
+            instance, description = self._describe(group)
+            if description not in found:
+                template = self._template(group, instance)[0]
+                configs, flops = (
+                    template.configs() if template.problem else (),
+                    template.example(template.flops),
+                )
+                found[description] = Variant(template.problem, configs, flops, [], self, group)
+            found[description].anchors.append(group.anchor)
+        return [variant for variant in found.values() if len(variant.configs) > 1] + nested
+
+    def alone(self, group: Group, config: Any) -> tuple[Kernel, Launch]:
+        """One group's kernel with this config, for a tuner."""
+        trial, (instance, _) = copy.copy(self), self._describe(group)
+        trial.choose = lambda template: config
+        kernel, traced = trial._trace(group, instance, 0)
+        return kernel, self._launch(group, instance, traced)
 
     def _loop(self, loop: Node) -> Iterator[Kernel]:
         body, count = loop.attrs["body"], loop.attrs["count"]
@@ -88,7 +168,9 @@ class Lowering:
         self._outline.lasting += dict.fromkeys(storage.buffer for storage in operands + results)
         inner = copy.copy(self)  # It adds to the same buffers, kernels and launches.
         inner._analyse(body, dict(zip(body.inputs, operands, strict=True)))
-        with self._outline.loop(operands[1].pointer if count is None else None, 0 if count is None else count):
+        with self._outline.loop(
+            operands[1].pointer if count is None else None, 0 if count is None else count
+        ):
             yield from inner.kernels()
             transfers = tuple(
                 Transfer(x.dtype, symbolic.product(x.shape), number >= loop.attrs["carried"])
@@ -101,7 +183,9 @@ class Lowering:
             traced, name = self._known[transfers], f"copies_{len(self._launches)}"
             arguments = *pointers, *(size for size in traced.arguments if not callable(size))
             self._launches.append(
-                Launch(traced.binary, (traced.blocks, 1, 1), arguments, (), name, traced.template, (loop.source,))
+                Launch(
+                    traced.binary, (traced.blocks, 1, 1), arguments, (), name, traced.template, (loop.source,)
+                )
             )
 
     def _trace_copies(self, transfers: tuple[Transfer, ...]) -> Kernel:
@@ -110,7 +194,9 @@ class Lowering:
         blocks, block_size = template.geometry(config)
         with k.Builder(template.name, self.target, block_size, dtypes.I64) as builder:
             template.emit(config)
-        self._known[transfers] = _Traced(len(self._known), [*builder.sizes.values()], blocks, template.name, {}, 0)
+        self._known[transfers] = _Traced(
+            len(self._known), [*builder.sizes.values()], blocks, template.name, {}, 0
+        )
         return builder.kernel
 
     def _reads(self, group: Group, node: Node) -> Storage | None:
@@ -147,13 +233,20 @@ class Lowering:
 
         stores = self.placement.stores[group]
         written = tuple((visit(node), layout(storage)) for node, storage in stores)
-        description = visit(group.anchor), written, tuple(entries)
+        description = visit(group.anchor), written, tuple(entries), self._is_final(group)
         return Instance(list(numbers), stores, self.placement.home, self.buffers), description
+
+    def _is_final(self, group: Group) -> bool:
+        """Whether the caller sees its values, each of which must then be right to its last digits."""
+        return any(
+            self.buffers.all[storage.buffer].kind == "output" for _, storage in self.placement.stores[group]
+        )
 
     def _is_small(self, size: Dim) -> bool:
         return self.graph.env.at_most(size, (1 << 31) - (1 << 24))
 
-    def _trace(self, group: Group, instance: Instance, number: int) -> tuple[Kernel, _Traced]:
+    def _template(self, group: Group, instance: Instance) -> tuple[Template[Any], Arguments, bool]:
+        """The template, its parameters, and whether 32 bits hold all its indices."""
         storages = [s for node in instance.nodes if (s := self._reads(group, node))] + [
             s for _, s in instance.stores
         ]
@@ -163,13 +256,21 @@ class Lowering:
         ]
         small = all(map(self._is_small, dict.fromkeys(sizes)))
         # Short formulas do where all that is stored is rounded to 16 bits anyway.
-        exact = any(storage.dtype not in dtypes.HALVES for _, storage in instance.stores)
+        exact = any(storage.dtype not in dtypes.HALVES for _, storage in instance.stores) or self._is_final(
+            group
+        )
         exact = exact or not self.precision.exact.isdisjoint(instance.nodes)
         arguments = Arguments(instance, self._checks, small)
         evaluator = Evaluator(self.placement.home, group.members, arguments, exact)
         context = Context(self.target, self.graph.env, arguments.workspace)
         stores = [(place, *store) for place, store in enumerate(instance.stores)]
-        template = Job(group, stores, evaluator, context, self.layouts, self.precision).template()
+        job = Job(group, stores, evaluator, context, self.layouts, self.precision)
+        template = job.template()
+        template.problem = problem_key(job, template)
+        return template, arguments, small
+
+    def _trace(self, group: Group, instance: Instance, number: int) -> tuple[Kernel, _Traced]:
+        template, arguments, small = self._template(group, instance)
         config = self.choose(template)
         blocks, block_size = template.geometry(config)
         with k.Builder(

@@ -11,8 +11,10 @@ import numpy as np
 from redkiln import symbolic
 from redkiln.dtypes import DType
 from redkiln.graph import Graph, Node
-from redkiln.lowering.fusion import Fusion, Group
-from redkiln.lowering.layout import Layouts
+from redkiln.graph.ir import CONSTANT
+from redkiln.graph.ops.custom import CUSTOM
+from redkiln.lowering.fusion import Fusion, Group, is_read_in_place
+from redkiln.lowering.layout import Layouts, order_of
 from redkiln.lowering.precision import Precision
 from redkiln.plan import Buffer, Packing, Pointer, Tensor
 from redkiln.symbolic import Dim, Shape
@@ -97,11 +99,17 @@ class Placement:
         """A loop's body is `given` the places of its inputs."""
         self._buffers = buffers
         self.home = {
-            node: given[name] if given else self._new("input", name, node, node.dtype)
+            node: given[name] if given else self._port("input", name, node)
             for name, node in graph.inputs.items()
         }
         self.inputs = tuple(
-            Tensor(name, graph.port_types.get(name, x.dtype), x.shape, self.home[x].buffer)
+            Tensor(
+                name,
+                graph.port_types.get(name, x.dtype),
+                x.shape,
+                self.home[x].buffer,
+                graph.port_strides.get(name),
+            )
             for name, x in graph.inputs.items()
         )
         self.outputs: tuple[Tensor, ...] = ()
@@ -124,8 +132,16 @@ class Placement:
                 places[node].insert(0, self.home[node])
 
         for name, node in graph.outputs.items():
-            storage = self._new("scratch" if given else "output", name, node, node.dtype)
-            self.outputs += (Tensor(name, graph.port_types.get(name, node.dtype), node.shape, storage.buffer),)
+            storage = self._port("scratch" if given else "output", name, node)
+            self.outputs += (
+                Tensor(
+                    name,
+                    graph.port_types.get(name, node.dtype),
+                    node.shape,
+                    storage.buffer,
+                    graph.port_strides.get(name),
+                ),
+            )
             send(node, name, storage)
         for concat in reversed(fusion.assembled):
             settle(concat, anywhere=all(user is concat for user in fusion.users[concat]))
@@ -146,16 +162,34 @@ class Placement:
         # A loop overwrites what it carries, so these are no other node's home.
         self.loops: dict[Node, tuple[list[Storage], list[Storage]]] = {}  # its operands, and its results
         for loop in fusion.loops:
-            operands = [self._new("scratch", loop.source, x, x.dtype) for x in loop.inputs]
-            for number, (x, storage) in enumerate(zip(loop.inputs, operands, strict=True)):
-                self.stores[copies.get((loop, number)) or fusion.group_of[x]].append((x, storage))
-            results = operands[: loop.attrs["carried"]]
-            for row in list(loop.attrs["body"].outputs.values())[len(results) :]:
-                shape = loop.attrs["count"], *row.shape
-                stack = buffers.new("scratch", loop.source, row.dtype, symbolic.product(shape))
-                results.append(dense(stack, row.dtype, shape))
+            operands = []
+            for number, x in enumerate(loop.inputs):
+                if not is_read_in_place(x, loop):
+                    operands.append(self._new("scratch", loop.source, x, x.dtype))
+                    self.stores[copies.get((loop, number)) or fusion.group_of[x]].append((x, operands[-1]))
+                elif x.op is CONSTANT:
+                    weight = buffers.weight(x, x.dtype, (), x.dtype, symbolic.product(x.shape))
+                    operands.append(dense(weight, x.dtype, x.shape))
+                else:
+                    operands.append(self.home[x])
+            if loop.op is CUSTOM:
+                results, kinds = [], loop.attrs["implementation"].outputs
+            else:
+                results, rows = operands[: loop.attrs["carried"]], list(loop.attrs["body"].outputs.values())
+                kinds = [(row.dtype, (loop.attrs["count"], *row.shape)) for row in rows[len(results) :]]
+            for dtype, shape in kinds:
+                results.append(
+                    dense(buffers.new("scratch", loop.source, dtype, symbolic.product(shape)), dtype, shape)
+                )
             self.home |= {x: results[x.attrs["number"]] for x in fusion.users[loop]}
             self.loops[loop] = operands, results
+
+    def _port(self, kind: str, name: str, node: Node) -> Storage:
+        if (strides := node.graph.port_strides.get(name)) is None:
+            return self._new(kind, name, node, node.dtype)
+        reach = 1 + sum((extent - 1) * stride for extent, stride in zip(node.shape, strides, strict=True))
+        buffer = self._buffers.new(kind, name, node.dtype, reach)
+        return Storage(buffer, node.dtype, strides, order_of(node.shape, strides))
 
     def _new(
         self, kind: str, name: str, node: Node, dtype: DType, order: Sequence[int] | None = None

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,12 +16,15 @@ from redkiln.frontends.onnx.scope import Scope
 from redkiln.frontends.onnx.tensors import TensorReader
 from redkiln.frontends.onnx.wire import Raw
 from redkiln.graph import Graph, Node, narrow
+from redkiln.graph.ops.custom import CustomOperator
 from redkiln.plan import Signature
 
 
 class OnnxModel:
-    def __init__(self, proto: onnx.ModelProto, raw: Raw, path: Path | None) -> None:
-        tensors = TensorReader(path)
+    def __init__(
+        self, proto: onnx.ModelProto, raw: Raw, path: Path | None, custom: Mapping[str, CustomOperator]
+    ) -> None:
+        tensors, self._custom = TensorReader(path), custom
         self._opsets = reading.read_opsets(proto.opset_import)
         self._body = reading.read_graph(proto.graph, tensors, raw)
         self._functions = {
@@ -30,7 +33,7 @@ class OnnxModel:
         }
         if self._body.captures:
             raise ModelError(f"it uses the value {self._body.captures[0]!r}, which nothing in it defines")
-        support.check(self._body, self._opsets, self._functions)
+        support.check(self._body, self._opsets, self._functions, custom)
         inputs = [reading.read_port(value, "input") for value in proto.graph.input]
         self.signature = Signature(
             inputs=tuple(port for port in inputs if port.name not in self._body.constants),
@@ -41,7 +44,8 @@ class OnnxModel:
         self.external_files = tuple(tensors.files)
 
     def build(self, graph: Graph, values: Mapping[str, np.ndarray]) -> None:
-        results = Scope(graph, values, self._opsets, self._functions).run(self._body, graph.inputs)
+        scope = Scope(graph, values, self._opsets, self._functions, custom=self._custom)
+        results = scope.run(self._body, graph.inputs)
         for port, result in zip(self.signature.outputs, results, strict=True):
             if not isinstance(result, Node):
                 raise ModelError(f"the output {port.name!r} is declared as a tensor, but is not one")
@@ -59,11 +63,13 @@ def _typed_outputs(proto: onnx.ModelProto, raw: Raw) -> list[onnx.ValueInfoProto
     return list(onnx.shape_inference.infer_shapes(proto).graph.output)
 
 
-def read(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> OnnxModel:
+def read(
+    source: str | os.PathLike[str] | bytes | onnx.ModelProto, operators: Iterable[CustomOperator] = ()
+) -> OnnxModel:
     path = Path(source).absolute() if isinstance(source, (str, os.PathLike)) else None
     try:
         proto, raw = (source, {}) if isinstance(source, onnx.ModelProto) else _load(source)
-        return OnnxModel(proto, raw, path)
+        return OnnxModel(proto, raw, path, {operator.name: operator for operator in operators})
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"{'the model' if path is None else source!s}: {error}") from error
 

@@ -15,6 +15,7 @@ from redkiln.frontends.onnx.registry import OPERATORS, Call, Value
 from redkiln.frontends.onnx.syntax import Body, Function, Functions, Reference, Statement
 from redkiln.frontends.onnx.tensors import constant
 from redkiln.graph import Graph, Node
+from redkiln.graph.ops.custom import CustomOperator
 
 # What a node with the wrong number or kind of operands makes an operator's function raise.
 _MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
@@ -31,6 +32,7 @@ class Scope:
     source: str = ""  # the caller's name, inside a function
     # Results of DequantizeLinear, so that products can be taken of the integers instead.
     dequantised: dict[Node, Quantised] = field(default_factory=dict)
+    custom: Mapping[str, CustomOperator] = field(default_factory=dict)
 
     def run(self, body: Body, arguments: Mapping[str, Value]) -> list[Value]:
         """Translate `body`, which may use this scope's names, and return its outputs."""
@@ -77,6 +79,8 @@ class Scope:
                 attributes[name] = value
             elif value.name in self.attributes:
                 attributes[name] = self.attributes[value.name]
+        if statement.full_op in self.custom:
+            return self.custom[statement.full_op].apply(inputs, attributes)  # type: ignore[arg-type]
         if function := self.functions.get((statement.domain, statement.op, statement.overload)):
             return self.call(function, inputs, attributes)
         call = Call(self, statement.op, opset, statement.outputs)

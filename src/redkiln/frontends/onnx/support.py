@@ -1,6 +1,6 @@
 """Finds every node that cannot be translated, so that one message can list them all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import onnx
 
@@ -12,9 +12,9 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _NAMES_SHOWN = 3
 
 
-def check(body: Body, opsets: Mapping[str, int], functions: Functions) -> None:
+def check(body: Body, opsets: Mapping[str, int], functions: Functions, custom: Collection[str] = ()) -> None:
     groups: dict[str, dict[str, None]] = {}
-    for problem, name in _problems(body, opsets, functions, ()):
+    for problem, name in _problems(body, opsets, functions, (), custom):
         groups.setdefault(problem, {})[name] = None
     lines = []
     for problem, names in groups.items():
@@ -29,19 +29,25 @@ def check(body: Body, opsets: Mapping[str, int], functions: Functions) -> None:
 
 
 def _problems(
-    body: Body, opsets: Mapping[str, int], functions: Functions, callers: tuple[Body, ...]
+    body: Body,
+    opsets: Mapping[str, int],
+    functions: Functions,
+    callers: tuple[Body, ...],
+    custom: Collection[str],
 ) -> Iterator[tuple[str, str]]:
     for statement in body.statements:
+        if statement.full_op in custom:
+            continue
         if function := functions.get((statement.domain, statement.op, statement.overload)):
             if function.body in callers:
                 raise ModelError(f"the function {statement.full_op!r} calls itself")
             yield from _problems(
-                function.body, {**opsets, **function.opsets}, functions, (*callers, function.body)
+                function.body, {**opsets, **function.opsets}, functions, (*callers, function.body), custom
             )
         elif (reason := _refusal(statement, opsets.get(statement.domain, 1))) is not None:
             yield f"{statement.full_op} (opset {opsets.get(statement.domain, 1)}){reason}", statement.name
         for inner in statement.bodies():
-            yield from _problems(inner, opsets, functions, callers)
+            yield from _problems(inner, opsets, functions, callers, custom)
 
 
 def _refusal(statement: Statement, opset: int) -> str | None:
