@@ -32,6 +32,9 @@ KeepOption = Annotated[
     list[str] | None,
     typer.Option("--keep-fp32", metavar="NODE", help="A node that --precision must not narrow."),
 ]
+TuneOption = Annotated[
+    str, typer.Option("--tune", help="off, or time configs on the device first: quick, full or exhaustive.")
+]
 InputsOption = Annotated[
     Path | None,
     typer.Option("--inputs", help="An .npz file with an array for each input. Default: random values."),
@@ -82,31 +85,48 @@ def read_inputs(
     path: Path | None, program: Program, shapes: dict[str, tuple[int, ...]]
 ) -> dict[str, np.ndarray]:
     """The arrays in `path`, or else random ones."""
-    import numpy as np
-
     if path is None:
         planned = {x.name: x.shape for plan in program.plans[:1] for x in plan.inputs}
         fixed: Any = {
             name: shape for name, shape in planned.items() if all(isinstance(n, int) for n in shape)
         }
         return random_inputs(program.signature, fixed | shapes)
+    return read_arrays(path, program.signature)
+
+
+def read_arrays(path: Path, signature: Signature) -> dict[str, np.ndarray]:
+    import numpy as np
+
     try:
         with open(path, "rb") as file:
             content = np.load(file, allow_pickle=False)
             if not isinstance(content, np.ndarray):
-                return {name: content[name] for name in content.files}
+                kinds = {port.name: port.dtype for port in signature.inputs}
+                return {name: _as_saved(content[name], kinds.get(name)) for name in content.files}
     except OSError as error:
         raise InputError(f"cannot read the inputs {path}: {error.strerror or error}.") from None
     except Exception as error:  # NumPy and zipfile raise many kinds.
         raise InputError(
             f"{path} is not a whole .npz file of numbers ({error}). Write it with numpy.savez."
         ) from None
-    if len(program.signature.inputs) != 1:
-        names = ", ".join(repr(port.name) for port in program.signature.inputs)
+    if len(signature.inputs) != 1:
+        names = ", ".join(repr(port.name) for port in signature.inputs)
         raise InputError(
             f"{path} holds one array with no name, but the model takes {names}. Use numpy.savez."
         )
-    return {program.signature.inputs[0].name: content}
+    return {signature.inputs[0].name: content}
+
+
+def _as_saved(array: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
+    """An .npz file cannot name bfloat16 or a narrower type. It holds their bytes, or their values in fp32."""
+    from redkiln.dtypes import BF16, F32, NARROW
+
+    if dtype not in (BF16, *NARROW) or dtype is None:
+        return array
+    if array.dtype.kind == "V" and array.itemsize == dtype.itemsize:
+        return array.view(dtype)
+    is_exact = array.dtype == F32 and array.astype(dtype).astype(F32).tobytes() == array.tobytes()
+    return array.astype(dtype) if is_exact else array
 
 
 def random_inputs(signature: Signature, shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
@@ -127,6 +147,9 @@ def random_inputs(signature: Signature, shapes: dict[str, tuple[int, ...]]) -> d
         feed[port.name] = np.asarray(
             random.standard_normal(shape) if port.dtype in FLOATS else values
         ).astype(port.dtype)
+        if port.strides:  # One value for each axis that the model broadcasts.
+            first = feed[port.name][tuple(slice(None if stride else 1) for stride in port.strides)]
+            feed[port.name] = np.broadcast_to(first, shape)
     return feed
 
 

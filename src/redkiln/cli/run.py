@@ -27,6 +27,7 @@ def run(
     backend: common.BackendOption = None,
     shape: common.ShapeOption = None,
     keep_fp32: common.KeepOption = None,
+    tune: common.TuneOption = "off",
 ) -> None:
     """Run a model or a bundle once, and summarise its outputs."""
     start, shapes = time.perf_counter(), common.parse_shapes(shape)
@@ -34,6 +35,7 @@ def run(
         "shapes": shapes,
         "precision": precision,
         "backend": backend,
+        "tune": tune,
         "keep_fp32": tuple(keep_fp32 or ()),
     }
     program = common.open_program(model, device, **options)
@@ -65,11 +67,13 @@ def _save(path: Path, arrays: dict[str, np.ndarray]) -> None:
     """Not numpy.savez, which takes some names for its own arguments and changes the file's."""
     import numpy as np
 
+    from redkiln.dtypes import BF16, NARROW
+
     try:
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    # The format has no bfloat16, and fp32 holds it exactly.
-                    np.save(member, array.astype(np.float32) if array.dtype.name == "bfloat16" else array)
+                    # The format has no bfloat16 or narrower type, and fp32 holds them exactly.
+                    np.save(member, array.astype(np.float32) if array.dtype in (BF16, *NARROW) else array)
     except OSError as error:
         raise InputError(f"cannot write the outputs to {path}: {error.strerror}.") from None

@@ -111,6 +111,7 @@ class Graph:
         self.outputs: dict[str, Node] = {}
         self.fixed_inputs: dict[str, np.ndarray] = {}  # those whose values decided a shape
         self.port_types: dict[str, DType] = {}  # of inputs and outputs whose nodes hold only their bytes
+        self.port_strides: dict[str, tuple[int, ...]] = {}  # of inputs and outputs that are not row-major
         self.size_readers: dict[Var, Node] = {}  # the READ_SIZE of each late size
         self.condition: Node | None = None  # while set, checks and loops apply only where it is true
         self.source = ""  # given to the nodes that are added from now on

@@ -111,6 +111,18 @@ def convert(x: Node, dtype: DType, saturate: bool = True, rounding: Rounding = "
     return ew.BITCAST(b.convert(code, U8), dtype=dtype)
 
 
+def to_codes(ratio: Node, zero: Node | None, dtype: DType, saturate: bool = True) -> Node:
+    """Quantise values that have been divided by their scale."""
+    ratio = b.widen(ratio)
+    is_integer = dtype in dtypes.INTEGERS or dtype in INTEGERS
+    codes = ew.ROUND(ratio) if is_integer else ratio
+    if zero is not None:  # Subtracting a negated zero keeps the sign of a float's -0.
+        codes = b.sub(codes, b.sub(0, convert(zero, ratio.dtype)))
+    if is_integer:
+        codes = b.minimum(b.maximum(codes, ml_dtypes.iinfo(dtype).min), ml_dtypes.iinfo(dtype).max)
+    return convert(codes, dtype, saturate)
+
+
 def _float_code(x: Node, form: _Float, saturate: bool) -> Node:
     pattern, cut = ew.BITCAST(x, dtype=I32), 23 - form.fraction
     size = b.minimum(b.apply(ew.AND, pattern, 0x7FFFFFFF), 0x7F800000)

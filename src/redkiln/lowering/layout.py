@@ -7,6 +7,7 @@ strides: the graph keeps its logical axes, so no op can mistake one for another.
 
 from redkiln import symbolic
 from redkiln.graph import Node
+from redkiln.graph.ir import INPUT
 from redkiln.graph.ops.contractions import CONV
 from redkiln.graph.ops.elementwise import Elementwise
 from redkiln.graph.ops.indexing import GATHER
@@ -18,6 +19,13 @@ from redkiln.symbolic import Shape
 
 def is_depthwise(node: Node) -> bool:
     return node.op is CONV and node.attrs["groups"] > 1 and node.inputs[1].shape[1] == 1
+
+
+def order_of(shape: Shape, strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes, from the outermost in memory to the innermost. Those that do not move come first."""
+    return tuple(
+        sorted(range(len(shape)), key=lambda axis: (shape[axis] != 1 and strides[axis] > 0, -strides[axis]))
+    )
 
 
 class Layouts:
@@ -38,6 +46,8 @@ class Layouts:
         """None where nothing has an opinion, which gives row-major."""
         if node.op is CONV:
             return 1
+        if node.op is INPUT and (strides := node.graph.port_strides.get(node.attrs["name"])):
+            return order_of(node.shape, strides)[-1]
         known = [axis for x in node.inputs if (axis := self._innermost[x]) is not None]
         first = self._innermost[node.inputs[0]] if node.inputs else None
         if isinstance(node.op, Elementwise) or node.op is CONCAT:

@@ -68,9 +68,28 @@ def _decoding() -> Iterator[None]:
         raise ValueError(f"{type(error).__name__}: {error}") from error
 
 
+def _encode_strides(array: model.Port | model.Tensor) -> dict[str, Any]:
+    return {"strides": list(array.strides)} if array.strides else {}
+
+
+def _decode_strides(data: Any) -> tuple[int, ...] | None:
+    strides = _all(int, data.get("strides", []))
+    if strides and (len(strides) != len(data["shape"]) or min(strides) < 0):
+        raise ValueError(f"{strides} are not strides of {data['name']}")
+    return strides or None
+
+
 def encode_signature(signature: model.Signature) -> dict[str, Any]:
     def ports(ports: tuple[model.Port, ...]) -> list[Any]:
-        return [{"name": port.name, "dtype": port.dtype.name, "shape": _plain(port.shape)} for port in ports]
+        return [
+            {
+                "name": port.name,
+                "dtype": port.dtype.name,
+                "shape": _plain(port.shape),
+                **_encode_strides(port),
+            }
+            for port in ports
+        ]
 
     return {
         "inputs": ports(signature.inputs),
@@ -87,7 +106,7 @@ def decode_signature(data: Any) -> model.Signature:
         shape = None if data["shape"] is None else tuple(_as(list, data["shape"]))
         if not all(length is None or type(length) in (int, str) for length in shape or ()):
             raise ValueError(f"{shape} is not a shape")
-        return model.Port(_as(str, data["name"]), _TYPES[data["dtype"]], shape)
+        return model.Port(_as(str, data["name"]), _TYPES[data["dtype"]], shape, _decode_strides(data))
 
     with _decoding():
         inputs, outputs, optional = (
@@ -144,7 +163,12 @@ def _encode_step(step: model.Step) -> dict[str, Any]:
         return {"step": "segment", "launches": [_encode_launch(launch) for launch in step.launches]}
     if isinstance(step, model.ReadBack):
         guards = [[to_json(guard.value), guard.relation] for guard in step.guards]
-        return {"step": "read_back", "name": step.name, "source": _encode_pointer(step.source), "guards": guards}
+        return {
+            "step": "read_back",
+            "name": step.name,
+            "source": _encode_pointer(step.source),
+            "guards": guards,
+        }
     condition = step.condition and _encode_pointer(step.condition)
     if isinstance(step, model.If):
         then, otherwise = (list(map(_encode_step, steps)) for steps in (step.then, step.otherwise))
@@ -175,6 +199,7 @@ def encode_plan(plan: model.Plan, put: Put) -> dict[str, Any]:
     def tensors(tensors: tuple[model.Tensor, ...]) -> list[Any]:
         return [
             {"name": t.name, "dtype": t.dtype.name, "shape": list(map(to_json, t.shape)), "buffer": t.buffer}
+            | _encode_strides(t)
             for t in tensors
         ]
 
@@ -236,7 +261,9 @@ class _Decoder:
         if kind == "segment":
             return model.Segment(tuple(map(self.launch, data["launches"])))
         if kind == "read_back":
-            return model.ReadBack(_as(str, data["name"]), self.pointer(data["source"]), self.guards(data["guards"]))
+            return model.ReadBack(
+                _as(str, data["name"]), self.pointer(data["source"]), self.guards(data["guards"])
+            )
         if kind == "if":
             return model.If(
                 self.pointer(data["condition"]), self.steps(data["then"]), self.steps(data["otherwise"])
@@ -248,7 +275,13 @@ class _Decoder:
 
     def tensor(self, data: Any) -> model.Tensor:
         shape = tuple(map(self.dim, data["shape"]))
-        return model.Tensor(_as(str, data["name"]), _TYPES[data["dtype"]], shape, _as(int, data["buffer"]))
+        return model.Tensor(
+            _as(str, data["name"]),
+            _TYPES[data["dtype"]],
+            shape,
+            _as(int, data["buffer"]),
+            _decode_strides(data),
+        )
 
     def buffer(self, data: Any) -> model.Buffer:
         packing = tuple((_as(str, step), _frozen(argument)) for step, argument in data["packing"])

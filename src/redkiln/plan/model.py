@@ -21,6 +21,7 @@ class Port:
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None  # None: the rank is open too
+    strides: tuple[int, ...] | None = None  # in elements, if the model does not want it row-major
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,8 @@ class Buffer:
     """A piece of device memory, aligned to 256 bytes.
 
     kind     name                   content
-    input    the input's            the caller's array, row-major
-    output   the output's           row-major; every run writes all of it
+    input    the input's            the caller's array, with its Tensor's strides
+    output   the output's           likewise; every run writes all of it
     weight   a key of Plan.weights  that array after `packing`, row-major; never written
     scratch  a label                undefined at the start of a run; shares one arena with the others
     zeroed   a label                zero when allocated; the kernels leave it zero
@@ -148,6 +149,7 @@ class Tensor:
     dtype: DType
     shape: Shape
     buffer: int
+    strides: tuple[int, ...] | None = None  # in elements, if it is not row-major; 0 is a broadcast
 
 
 @dataclass(frozen=True, eq=False)

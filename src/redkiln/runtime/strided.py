@@ -50,11 +50,13 @@ class Strided(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        dense = row_major(self.shape, self.dtype.itemsize)
+        return self.has_strides(row_major(self.shape, self.dtype.itemsize))
+
+    def has_strides(self, strides: tuple[int, ...]) -> bool:
         return (
-            self.strides == dense
+            self.strides == strides
             or 0 in self.shape
-            or all(a == b or n == 1 for n, a, b in zip(self.shape, self.strides, dense, strict=True))
+            or all(a == b or n == 1 for n, a, b in zip(self.shape, self.strides, strides, strict=True))
         )
 
     def as_array(self) -> np.ndarray:

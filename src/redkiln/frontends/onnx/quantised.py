@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from redkiln import dtypes
@@ -12,6 +11,7 @@ from redkiln.frontends.onnx.windows import Window, per_channel
 from redkiln.graph import Node, narrow
 from redkiln.graph import build as b
 from redkiln.graph.ir import known_value, require
+from redkiln.graph.narrow import to_codes
 from redkiln.graph.ops import elementwise as ew
 from redkiln.graph.ops.contractions import CONV
 from redkiln.symbolic import product
@@ -48,6 +48,13 @@ class Quantised:
     def turned(self) -> "Quantised":
         return Quantised(*(b.move_axis(x, -1, -2) for x in (self.codes, self.scale, self.zero)))
 
+    def signed(self) -> "Quantised":
+        """The same values with int8 codes in place of uint8 ones, since integer dot instructions take those."""
+        if self.codes.dtype != dtypes.U8:
+            return self
+        codes, zero = (b.convert(b.apply(ew.XOR, x, 128), dtypes.I8) for x in (self.codes, self.zero))
+        return Quantised(codes, self.scale, zero)
+
     def real(self) -> Node:
         """The values, in at least 32 bits."""
         scale = b.widen(self.scale)
@@ -78,18 +85,6 @@ def blocks(parameter: Node, x: Node, axis: int, size: int) -> Node:
     return b.take(parameter, b.div(b.iota(x.graph, [x.shape[axis]]), size), axis)
 
 
-def to_codes(ratio: Node, zero: Node | None, dtype: DType, saturate: bool = True) -> Node:
-    """Quantise values that have been divided by their scale."""
-    ratio = b.widen(ratio)
-    is_integer = dtype in dtypes.INTEGERS or dtype in narrow.INTEGERS
-    codes = ew.ROUND(ratio) if is_integer else ratio
-    if zero is not None:  # Subtracting a negated zero keeps the sign of a float's -0.
-        codes = b.sub(codes, b.sub(0, narrow.convert(zero, ratio.dtype)))
-    if is_integer:
-        codes = b.minimum(b.maximum(codes, ml_dtypes.iinfo(dtype).min), ml_dtypes.iinfo(dtype).max)
-    return narrow.convert(codes, dtype, saturate)
-
-
 def requantise(values: Node, scale: Node, zero: Node | None, dtype: DType) -> Node:
     return to_codes(
         b.div(values, b.convert(scale, values.dtype)), zero, dtype if zero is None else zero.dtype
@@ -112,6 +107,7 @@ def _sums(codes: Node, axes: Sequence[int]) -> Node:
 
 def integer_matmul(left: Quantised, right: Quantised) -> Node:
     """The product of the codes less their zero points. Those are taken out afterwards, to keep 8 bits."""
+    left, right = left.signed(), right.signed()
     total = b.matmul(left.codes, right.codes)
     a, c = (b.convert(factor.zero, I32) for factor in (left, right))
     if not right.is_symmetric:
@@ -122,6 +118,7 @@ def integer_matmul(left: Quantised, right: Quantised) -> Node:
 
 
 def integer_conv(image: Quantised, weights: Quantised, groups: int, window: Window) -> Node:
+    image, weights = image.signed(), weights.signed()
     x, w = image.codes, weights.codes
     require(product(image.zero.shape) == 1, "the input must have a single zero point", image.zero)
     zero = b.reshape(image.zero, ())

@@ -7,6 +7,7 @@ from redkiln import symbolic
 from redkiln.frontends.onnx.registry import Ints, require_choice
 from redkiln.graph import Node
 from redkiln.graph import build as b
+from redkiln.graph.convolutions import spans
 from redkiln.graph.ir import require
 from redkiln.symbolic import Dim, Shape
 
@@ -37,10 +38,6 @@ def sliding(
     ]
     low, high = halves(totals, auto_pad == "SAME_UPPER")
     return Window(strides=strides, dilations=dilations, low=low, high=high)
-
-
-def spans(kernel: Sequence[Dim], dilations: Ints) -> Shape:
-    return tuple((size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True))
 
 
 def halves(totals: Sequence[Dim], more_at_end: bool) -> tuple[Shape, Shape]:

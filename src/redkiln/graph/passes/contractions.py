@@ -7,7 +7,7 @@ from redkiln.graph.ir import CONSTANT, INPUT, Graph, Node
 from redkiln.graph.ops.contractions import CONV, DOT
 from redkiln.graph.ops.elementwise import COPY, Elementwise
 from redkiln.graph.ops.reductions import POOL, REDUCE, identity
-from redkiln.graph.ops.views import VIEWS
+from redkiln.graph.ops.views import TRANSPOSE, VIEWS
 from redkiln.symbolic import product
 
 
@@ -39,6 +39,15 @@ def _first_convolution(node: Node, x: Node, w: Node) -> Node | None:
     if product(w.shape[2:]) == 1 or not isinstance(channels, int):
         return None
     step = 4 if channels <= 4 else 8
+    if channels % step == 0 and _has_unit_stride(x, 1):
+        return None
     extra = -channels % step if w.op is CONSTANT and channels > 1 else 0
     low, high = (0,) * x.rank, (0, extra, *(0,) * (x.rank - 2))
     return CONV(COPY(build.pad(x, low, high)), build.pad(w, low, high), **node.attrs)
+
+
+def _has_unit_stride(x: Node, axis: int) -> bool:
+    if x.op is TRANSPOSE:
+        return _has_unit_stride(x.inputs[0], x.attrs["axes"][axis])
+    strides = x.graph.port_strides.get(x.attrs["name"]) if x.op is INPUT else None
+    return x.op is INPUT and (strides[axis] if strides else product(x.shape[axis + 1 :])) == 1

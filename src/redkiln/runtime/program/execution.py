@@ -53,7 +53,7 @@ class Execution:
         given, place = buffer._strided, self.layout.places.get(tensor.buffer)
         near = self.lane.driver.shares_host_memory or not given.span.memory.on_host
         fits = place and 0 < place[1] <= given.span.size and given.span.address % ALIGNMENT == 0
-        if near and fits and given.is_contiguous:
+        if near and fits and given.has_strides(self.layout.extents[id(tensor)].strides):
             self.bound.setdefault(tensor.buffer, given.span)
 
     def bind_outputs(self, given: Mapping[str, Buffer]) -> None:
@@ -85,7 +85,11 @@ class Execution:
 
     def _copy(self, walk: Walk, target: Strided, source: Strided) -> None:
         if target.span.address != source.span.address:
-            for operation in copies(target, source):
+            # Of an axis that the target broadcasts, one element is all there is to copy.
+            shape = tuple(
+                n if stride else min(n, 1) for n, stride in zip(target.shape, target.strides, strict=True)
+            )
+            for operation in copies(target._replace(shape=shape), source._replace(shape=shape)):
                 walk.submit(operation)
 
     def begin(self, walk: Walk) -> None:
@@ -120,7 +124,8 @@ class Execution:
         block = host.bytes()
         for tensor, array in arrays:
             if array.size:
-                np.ndarray(array.shape, tensor.dtype, block, places[tensor.buffer][0])[...] = array
+                strides = self.layout.extents[id(tensor)].strides
+                np.ndarray(array.shape, tensor.dtype, block, places[tensor.buffer][0], strides)[...] = array
         start = min(places[tensor.buffer][0] for tensor, _ in arrays)
         size = max(sum(places[tensor.buffer]) for tensor, _ in arrays) - start
         if size and host is not self.workspace.arena:
@@ -139,14 +144,16 @@ class Execution:
             raise SimulationError("A kernel left a value in a buffer that must be zero after each run.")
         results, block = {}, host.bytes()
         for tensor in self.plan.outputs:
-            span, dtype, shape, _ = walk.tensor(tensor)
+            span, dtype, shape, strides = walk.tensor(tensor)
             require_written(span, f"the output {tensor.name!r}")
             if (
                 span.size
                 and self.plan.buffers[tensor.buffer].kind == "output"
                 and tensor.buffer in layout.places
             ):
-                results[tensor.name] = np.ndarray(shape, dtype, block, layout.places[tensor.buffer][0]).copy()
+                results[tensor.name] = np.ndarray(
+                    shape, dtype, block, layout.places[tensor.buffer][0], strides
+                ).copy()
             else:
                 results[tensor.name] = context.read(span).view(dtype).reshape(shape)
         self.workspace.dirty = False

@@ -103,6 +103,8 @@ class Extent(NamedTuple):
 def extent(tensor: Tensor, sizes: Mapping[str, int]) -> Extent:
     shape = tuple([evaluate(dim, sizes) for dim in tensor.shape])
     strides = row_major(shape, tensor.dtype.itemsize)
+    if tensor.strides:
+        strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
     return Extent(shape, strides, reach(shape, strides, tensor.dtype.itemsize))
 
 

@@ -4,9 +4,10 @@ from redkiln import dtypes, symbolic
 from redkiln.errors import UnsupportedError
 from redkiln.frontends.onnx.ops.reduction import p_norm
 from redkiln.frontends.onnx.registry import Call, Ints, operator
-from redkiln.frontends.onnx.windows import Window, sliding, spans
+from redkiln.frontends.onnx.windows import Window, sliding
 from redkiln.graph import Node
 from redkiln.graph import build as b
+from redkiln.graph.convolutions import spans
 from redkiln.graph.ops import elementwise as ew
 from redkiln.graph.ops.reductions import POOL, Combiner
 from redkiln.symbolic import Dim, Shape

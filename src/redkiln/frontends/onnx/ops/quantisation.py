@@ -11,13 +11,13 @@ from redkiln.frontends.onnx.quantised import (
     integer_matmul,
     requantise,
     scaled,
-    to_codes,
 )
 from redkiln.frontends.onnx.registry import Call, Ints, operator
 from redkiln.frontends.onnx.tensors import dtype_of
 from redkiln.frontends.onnx.windows import per_channel, sliding
 from redkiln.graph import Node, narrow
 from redkiln.graph import build as b
+from redkiln.graph.narrow import to_codes
 from redkiln.symbolic import product
 
 

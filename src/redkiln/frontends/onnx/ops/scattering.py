@@ -7,9 +7,10 @@ import numpy as np
 from redkiln import dtypes
 from redkiln.frontends.onnx.ops.gathering import checked_index, element_positions, tuple_positions
 from redkiln.frontends.onnx.registry import Call, Ints, operator, require_choice
-from redkiln.frontends.onnx.windows import sliding, spans
+from redkiln.frontends.onnx.windows import sliding
 from redkiln.graph import Node
 from redkiln.graph import build as b
+from redkiln.graph.convolutions import spans
 from redkiln.graph.ir import require, same_shape
 from redkiln.graph.ops import elementwise as ew
 from redkiln.graph.ops.reductions import window_positions

@@ -1,0 +1,30 @@
+"""Telling a model that is text from one that is not, however an editor has saved it."""
+
+import codecs
+import os
+import re
+from typing import Any
+
+_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_CONTROL = re.compile("[\0-\b\x0e-\x19]")  # An ONNX file starts with one of these.
+_HEAD = 256
+
+
+def text_of(model: Any) -> str | None:
+    """The content of a path or of bytes, with \\n for each line's end. None if it is anything but text."""
+    if isinstance(model, (bytes, bytearray, memoryview)):
+        return _decode(bytes(model)) if _is_text(bytes(model[:_HEAD])) else None
+    if not (isinstance(model, (str, os.PathLike)) and os.path.isfile(model) and os.access(model, os.R_OK)):
+        return None
+    with open(model, "rb") as file:
+        head = file.read(_HEAD)
+        return _decode(head + file.read()) if _is_text(head) else None
+
+
+def _is_text(head: bytes) -> bool:
+    return bool(head) and not _CONTROL.search(_decode(head))
+
+
+def _decode(data: bytes) -> str:
+    text = data.decode(_MARKS.get(data[:2], "utf-8-sig"), "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
