@@ -29,7 +29,7 @@ def swiglu(x, out, slope=1.0):
         out[i] = gate * k.math.sigmoid(slope * gate) * x[row, width + column]
 
 
-def halve_columns(x, slope=1.0):
+def halve_columns(x, *, slope=1.0):
     return k.TensorType(x.dtype, (x.shape[0], x.shape[1] // 2))
 
 

@@ -21,10 +21,9 @@ def trace(body, target, arguments, threads=1, name="probe", **options):
     return builder.kernel
 
 
-def build(body, target, arguments, threads=1, **options):
-    return backends.compile_kernels([trace(body, target, arguments, threads, **options)], get_target(target))[
-        0
-    ]
+def build(body, target, arguments, threads=1, backend="llvm", **options):
+    kernel = trace(body, target, arguments, threads, **options)
+    return backends.compile_kernels([kernel], get_target(target), backend)[0]
 
 
 def tool(*command, given=b""):
@@ -44,7 +43,8 @@ class Machine:
 
     def run(self, body, *arguments, grid=1, threads=1, **options):
         """The arrays are updated."""
-        kernel = self.device.load(build(body, self.target.name, arguments, threads, **options))
+        backend = backends.default_backend(self.target)
+        kernel = self.device.load(build(body, self.target.name, arguments, threads, backend, **options))
         given = [self.device.upload(x) if isinstance(x, np.ndarray) else x for x in arguments]
         stream = self.device.stream()
         stream.launch(kernel, grid, *given)

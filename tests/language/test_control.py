@@ -121,13 +121,13 @@ def last_counter(a, b):
     return i
 
 
-@pytest.mark.parametrize(
-    "python",
-    [
-        branches, integer_arithmetic, ranges, jumps, jumps_in_an_unrolled_loop, returns_from_loops,
-        returns_in_one_arm, collatz, swaps, lists_seen_through_another_name, closures, last_counter,
-    ],
-)  # fmt: skip
+PROGRAMS = [
+    branches, integer_arithmetic, ranges, jumps, jumps_in_an_unrolled_loop, returns_from_loops,
+    returns_in_one_arm, collatz, swaps, lists_seen_through_another_name, closures, last_counter,
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("python", PROGRAMS)
 def test_agrees_with_python(python):
     a, b = (grid.ravel().astype(np.int32) for grid in np.meshgrid(range(-5, 10), range(-5, 13)))
     assert elementwise(k.function(python), a, b).tolist() == list(map(python, a.tolist(), b.tolist()))

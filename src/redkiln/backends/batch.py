@@ -25,6 +25,11 @@ def get_backend(name: str) -> Backend:
     return importlib.import_module(f"redkiln.backends.{name}").BACKEND
 
 
+def default_backend(target: Target) -> str:
+    """The setting changes only a default, so it does not take away the CPU, for which only LLVM builds."""
+    return settings.BACKEND.get() if target.is_gpu else "llvm"
+
+
 def compile_kernels(
     kernels: Iterable[Kernel],
     target: Target,

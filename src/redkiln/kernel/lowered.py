@@ -7,9 +7,9 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from redkiln import cache, kernel_ir, settings
+from redkiln import cache, kernel_ir
 from redkiln import language as k
-from redkiln.backends import Source, compile_kernels, get_backend
+from redkiln.backends import Source, compile_kernels, default_backend, get_backend
 from redkiln.dtypes import BOOL, I32, I64, U64
 from redkiln.errors import BoundsError, InputError, KernelError, ResourceError
 from redkiln.kernel.arrays import Array, Checks, Site, active_checks
@@ -89,8 +89,7 @@ class Lowered:
     ) -> None:
         self.name, self.block_size = parameters.title, options.block_size
         self._target, self._options = as_seen_by_kernels(target, self.block_size), options
-        # The setting changes only a default, so it does not take the CPU away.
-        self._backend = get_backend(options.backend or (settings.BACKEND.get() if target.is_gpu else "llvm"))
+        self._backend = get_backend(options.backend or default_backend(target))
         self._inputs: list[Input] = []
         self._sites: dict[Site, int] = {}
         self._too_large: ResourceError | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -40,7 +41,8 @@ class TensorType(NamedTuple):
 class Operator:
     """Give it to `redkiln.compile` or `build`, in `operators`.
 
-    `shape_rule(*inputs, **attributes)` gives the output's TensorType, or a list of them.
+    `shape_rule(*inputs, **attributes)` gives the output's TensorType, or a list of them. Its attributes
+    are keyword-only parameters, and an omitted input is None.
     `grid(*inputs, *outputs)` gives the blocks; by default there is a thread for each element of the first output.
     The kernel gets the inputs, then the outputs, and then the node's attributes by name, as Python values.
     """
@@ -63,11 +65,15 @@ class Operator:
             raise InputError(f"{op_type} needs a function that is decorated with @jit, not {kernel!r}.")
         self.name, self.kernel, self.shape_rule = f"{domain}.{op_type}", kernel, shape_rule
         self.grid, self.checked = grid, checked
+        parameters = inspect.signature(shape_rule).parameters.values()
+        self._input_count = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
 
     def apply(self, inputs: Sequence[Node | None], attributes: dict[str, Any]) -> tuple[Node, ...]:
         given = [x for x in inputs if x is not None]
         if not given or not all(isinstance(x, Node) for x in given):
             raise ModelError("a custom operator takes tensors, and at least one")
+        # ONNX leaves out omitted inputs at the end, but the kernel has a parameter for each.
+        inputs = [*inputs, *[None] * (self._input_count - len(inputs))]
         graph, env = given[0].graph, given[0].graph.env
         try:
             found = self.shape_rule(*_seen(env, [x and (x.dtype, x.shape) for x in inputs]), **attributes)
