@@ -1,6 +1,7 @@
 """Every environment variable that redkiln reads for itself. Each is read when it is used."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,12 +43,23 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def byte_size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *([KMGT]?)(I?)B?", text.strip().upper())
+    if not found:
+        raise ValueError("expected a size such as 500MB or 10GB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
+
+
 def _switch(text: str) -> bool:
-    if text.lower() in ("1", "on", "true", "yes"):
+    if text.lower() in ("1", "on", "true", "yes", "enable", "enabled"):
         return True
-    if text.lower() in ("0", "off", "false", "no"):
+    if text.lower() in ("0", "off", "false", "no", "disable", "disabled"):
         return False
     raise ValueError("expected 1 or 0")
+
+
+def _level(text: str) -> int:
+    return int(text) if text.isdecimal() else int(_switch(text))
 
 
 def _usable_cores() -> int:
@@ -60,6 +72,9 @@ CACHE_DIR = Setting(
     _path,
     lambda: platformdirs.user_cache_path("redkiln"),
 )
+CACHE_LIMIT = Setting("REDKILN_CACHE_LIMIT", "The most that the cache keeps", byte_size, lambda: 10 * 10**9)
+ORT_DEVICE = Setting("REDKILN_ORT_DEVICE", "The device of every redkiln.ort session", str, str)
+ORT_PRECISION = Setting("REDKILN_ORT_PRECISION", "The precision of every redkiln.ort session", str, str)
 CONFIG_DIR = Setting(
     "REDKILN_CONFIG_DIR", "Where settings are kept", _path, lambda: platformdirs.user_config_path("redkiln")
 )
@@ -89,4 +104,25 @@ NVRTC_LIBRARY: Setting[Path | None] = Setting(
     lambda: None,
 )
 BACKEND = Setting("REDKILN_BACKEND", "The default backend: llvm or cpp", str.lower, lambda: "llvm")
+TUNING_DB = Setting(
+    "REDKILN_TUNING_DB", "The tuning database", _path, lambda: CONFIG_DIR.get() / "tuning.sqlite"
+)
+MLIR_TUNING_DB: Setting[Path | None] = Setting(
+    "MIGRAPHX_MLIR_TUNING_DB", "A TSV whose configs go before the tuning database's", _path, lambda: None
+)
+MLIR_TUNING_CFG = Setting(
+    "MIGRAPHX_MLIR_TUNING_CFG", "Add problems that are not tuned to this name's .conv and .gemm", str, str
+)
+MLIR_TUNE_EXHAUSTIVE = Setting(
+    "MIGRAPHX_MLIR_TUNE_EXHAUSTIVE", "Make every search exhaustive", _switch, lambda: False
+)
+MLIR_TUNE_LIMIT: Setting[int | None] = Setting(
+    "MIGRAPHX_MLIR_TUNE_LIMIT", "The most candidates for one problem", _count, lambda: None
+)
+MLIR_DUMP: Setting[Path | None] = Setting(
+    "MIGRAPHX_MLIR_DUMP", "A folder for the MLIR module of each product that is compiled", _path, lambda: None
+)
+TRACE_MLIR = Setting(
+    "MIGRAPHX_TRACE_MLIR", "1 prints the graph, each module and its problem; 2 also its kernel IR", _level, int
+)
 PORTABLE = Setting("REDKILN_PORTABLE", "On NVIDIA, use only what a Radeon has", _switch, lambda: False)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from redkiln.cli import build, doctor, inspect, panel, rocm, run, selftest
+from redkiln.cli import build, doctor, inspect, panel, rocm, run, selftest, tune
 from redkiln.errors import Error
 from redkiln.progress import SHOWN
 from redkiln.version import __version__
@@ -13,6 +13,7 @@ from redkiln.version import __version__
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(run.run)
 app.command()(build.build)
+app.command()(tune.tune)
 app.command()(inspect.inspect)
 app.add_typer(rocm.app, name="rocm")
 app.command()(panel.panel)

@@ -18,6 +18,7 @@ from redkiln.graph.ops.custom import CustomOperator
 from redkiln.plan import Bundle, Plan
 from redkiln.runtime import Device, Program, open_device
 from redkiln.targets import Target, get_target
+from redkiln.tuning.options import Tuning, tuning_for
 
 
 def compile(
@@ -29,16 +30,18 @@ def compile(
     backend: str | None = None,
     keep_fp32: Iterable[str] = (),
     operators: Iterable[CustomOperator] = (),
+    tune: str | Tuning = "off",
 ) -> Program:
     """Compile `model` (a path, bytes or an onnx.ModelProto) for `device`.
 
     With open dimensions that `shapes` does not fix, the work is done at the first run, and the
     plan then serves other sizes too. `keep_fp32` names nodes that `precision` must not narrow.
     `operators` implement the model's operators of other domains: see `redkiln.kernel.Operator`.
+    `tune` (quick, full or exhaustive) times configs on the device first, and keeps the winners for later.
     """
-    options = _options(precision, backend, keep_fp32)
-    source, opened = Source(model, operators), open_device(device)
-    signature, planner = source.signature, Planner(source, options, target_of(opened))
+    opened = open_device(device)
+    planner = planner_for(model, opened, precision, backend, keep_fp32, operators, tune)
+    source, signature = planner.source, planner.source.signature
     fixed, plans = checked_shapes(signature, shapes), []
     if all(port.name in fixed for port in signature.inputs):
         with contextlib.suppress(NeedsValue):
@@ -78,6 +81,19 @@ def build(
     fixed = checked_shapes(source.signature, shapes)
     require_all(source.signature, fixed)
     return Bundle(source.signature, tuple(Planner(source, options, t).plan(fixed) for t in chosen.values()))
+
+
+def planner_for(
+    model: Any,
+    device: Device,
+    precision: str = "model",
+    backend: str | None = None,
+    keep_fp32: Iterable[str] = (),
+    operators: Iterable[CustomOperator] = (),
+    tune: str | Tuning = "off",
+) -> Planner:
+    options, tuning = _options(precision, backend, keep_fp32), tuning_for(tune)
+    return Planner(Source(model, operators), options, target_of(device), device, tuning)
 
 
 def _options(precision: str, backend: str | None, keep_fp32: Iterable[str]) -> Options:

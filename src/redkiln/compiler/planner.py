@@ -12,6 +12,7 @@ from redkiln.backends import compile_kernels, get_backend
 from redkiln.compiler.options import Options
 from redkiln.compiler.shapes import Request, add_inputs
 from redkiln.compiler.sources import Source
+from redkiln.compiler.watching import Compilation, watchers
 from redkiln.errors import InputError
 from redkiln.graph import Graph
 from redkiln.graph.passes import optimise
@@ -19,7 +20,10 @@ from redkiln.kernel_ir import Kernel
 from redkiln.lowering.lower import Lowering
 from redkiln.plan import Binary, Plan
 from redkiln.progress import progress
+from redkiln.runtime import Device
 from redkiln.targets import Target
+from redkiln.tuning import Tuning
+from redkiln.tuning.choices import Choices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,24 +31,61 @@ class Planner:
     source: Source
     options: Options
     target: Target
+    device: Device | None = None
+    tuning: Tuning | None = None
+
+    def __post_init__(self) -> None:
+        if self.options.backend == "cpp" and self.target.group_matrix:  # C++ has no way to say those.
+            object.__setattr__(self, "target", dataclasses.replace(self.target, group_matrix=False))
 
     def plan(self, request: Request, values: Mapping[str, np.ndarray] | None = None) -> Plan:
         values = values or {}
-        key = self.source.digest and cache.key(
-            self.source.digest, self.options, *self._machine(), sorted(request.items())
-        )
-        for plan in cache.load_plans(key) if key else ():
+        choices = self.choices()
+        key = self._key(request, choices)
+        # A plan from the cache would add to neither the lists of misses nor the log.
+        is_watched = choices.misses or (self.tuning and self.tuning.log) or watchers()
+        for plan in cache.load_plans(key) if key and not is_watched else ():
             if all(
                 name in values and _same(values[name], array) for name, array in plan.fixed_inputs.items()
             ):
                 return plan
-        lowering = self.lowering(self.graph(request, values))
-        plan = lowering.plan(self.compile(lowering.kernels()))
+        if self.tuning:
+            from redkiln.compiler.tuner import Tuner
+
+            tuner = Tuner(self, request, values)
+            tuner.explore()
+            plan = tuner.conclude()
+            key = self._key(request, self.choices()) if tuner.is_complete else None
+        else:
+            plan = self.assemble(self.graph(request, values), choices)
         if key:
             cache.save_plan(key, plan)
         return plan
 
-    def _machine(self) -> tuple[Any, ...]:
+    def _key(self, request: Request, choices: Choices) -> str | None:
+        tuned = choices.digest, self.tuning and (self.tuning.effort, self.tuning.limit)
+        return self.source.digest and cache.key(
+            self.source.digest, self.options, *self.machine(), sorted(request.items()), tuned
+        )
+
+    @property
+    def units(self) -> int:
+        return (self.device and self.device.compute_units) or self.target.compute_units
+
+    def choices(self) -> Choices:
+        return Choices.load(self.target.name, self.units, exactly=self.device is not None)
+
+    def assemble(self, graph: Graph, choices: Choices) -> Plan:
+        lowering = self.lowering(graph, choices)
+        if not (interested := watchers()):
+            return lowering.plan(self.compile(lowering.kernels()))
+        kernels = list(lowering.kernels())
+        plan = lowering.plan(self.compile(kernels))
+        for watcher in interested:
+            watcher(Compilation(plan, self.target, self.options.backend, graph, kernels, lowering.origins))
+        return plan
+
+    def machine(self) -> tuple[Any, ...]:
         version = "" if self.target.simulated else get_backend(self.options.backend).version(self.target)
         return self.options.backend, version, dataclasses.replace(self.target, dot_types=frozenset())
 
@@ -60,14 +101,15 @@ class Planner:
         optimise(graph)
         return graph
 
-    def lowering(self, graph: Graph) -> Lowering:
-        return Lowering(graph, self.target, self.options.narrow, self.options.keep_fp32)
+    def lowering(self, graph: Graph, choices: Choices | None = None) -> Lowering:
+        choose = choices or self.choices()
+        return Lowering(graph, self.target, self.options.narrow, self.options.keep_fp32, choose)
 
     def compile(self, kernels: Iterable[Kernel]) -> list[Binary]:
         """Equal kernels compile once, whichever plan or model they come from."""
         if self.target.simulated:
             return compile_kernels(kernels, self.target, self.options.backend)
-        machine, keys, fresh = cache.key(*self._machine()), [], []
+        machine, keys, fresh = cache.key(*self.machine()), [], []
         found: dict[str, Binary | None] = {}
 
         def missing() -> Iterator[Kernel]:

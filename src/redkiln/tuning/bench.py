@@ -1,0 +1,122 @@
+"""The processes of a search. Candidates are traced, compiled and loaded in many, and timed one at a time."""
+
+import contextlib
+import queue
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+from redkiln import dtypes, settings
+from redkiln.errors import DeviceError
+from redkiln.graph.ir import CONSTANT
+from redkiln.lowering.lower import Lowering, Variant
+from redkiln.tuning.processes import Child, Failure, Forked, Spawned
+from redkiln.tuning.trials import make_trial
+
+Trial = dict[str, Any]
+
+_BUILD_PATIENCE = 180.0  # seconds, also for the first run of a kernel
+_RUN_PATIENCE = 10.0  # and on top of it, a multiple of what the untuned kernel took
+_SLOWEST = 30
+# NVIDIA's driver compiles as it loads. Elsewhere a second timer only fills the first one's gaps.
+_TIMERS = {"nvidia": 6, "amd": 3, "cpu": 1}
+
+
+class Bench:
+    """`variants` are the kernels for which it can try configs."""
+
+    def __init__(self, lowering: Lowering, variants: Sequence[Variant], device: str, backend: str) -> None:
+        self._variants, self._backend, self._device = variants, backend, device
+        target, workers = lowering.target, settings.WORKERS.get()
+        self.shares_cores = target.simulated or not target.is_gpu
+        self.seats = (
+            1 if self.shares_cores else max(min(_TIMERS[target.kind], workers // 2, len(variants)), 1)
+        )
+        narrow = lowering.precision.narrow
+        self._narrow = None if narrow is None else narrow.name
+        sizes = (x.attrs["value"] for x in lowering.graph.nodes() if x.op is CONSTANT)
+        weight_bytes = sum(
+            x.nbytes // (2 if narrow is not None and x.dtype == dtypes.F32 else 1) for x in sizes
+        )
+        self._timers = [Spawned("redkiln.tuning.timer", device, str(weight_bytes)) for _ in range(self.seats)]
+        self._builders = [Forked(self._build) for _ in range(workers)]
+        self._free_timers, self._free_builders = _pool(self._timers), _pool(self._builders)
+        self.builders, self._turn = workers, threading.Lock()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="redkiln-tuning-")))
+            for child in (*self._timers, *self._builders):
+                stack.callback(child.end)
+                child.start()
+            self._threads = stack.enter_context(ThreadPoolExecutor(len(self._builders), "redkiln-build"))
+            stack.callback(self.stop)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def stop(self) -> None:
+        for child in (*self._timers, *self._builders):
+            child.stop()
+
+    def _build(self, request: list[int]) -> Trial:
+        return make_trial(self._variants[request[0]], request[1], self._backend, self._folder)
+
+    def build(self, variant: Variant, rank: int) -> Future[Trial]:
+        def ask() -> Trial:
+            with _borrowed(self._free_builders) as builder:
+                return builder.ask([self._variants.index(variant), rank], _BUILD_PATIENCE)
+
+        return self._threads.submit(ask)
+
+    @contextlib.contextmanager
+    def seat(self) -> Iterator[Callable[[Trial, Trial], float]]:
+        """Yields `measure(reference, trial)`, which gives the trial's seconds or raises Failure."""
+        took: dict[str, float] = {}
+
+        def measure(reference: Trial, trial: Trial) -> float:
+            if not timer.is_running:
+                took.clear()
+            try:
+                timer.ask(["open"], _BUILD_PATIENCE)
+            except Failure as failure:
+                raise DeviceError(f"the tuner's own process cannot use {self._device}: {failure}") from None
+            name = reference["binary"]["code"]
+            try:
+                timer.ask(["load", reference, trial], _BUILD_PATIENCE)
+                with self._turn:
+                    start = time.monotonic()
+                    patience = _RUN_PATIENCE + _SLOWEST * took[name] if name in took else _BUILD_PATIENCE
+                    seconds = timer.ask(["run", trial], patience)
+                    took.setdefault(name, time.monotonic() - start)
+                if not timer.ask(["check", self._narrow], _BUILD_PATIENCE):
+                    raise Failure("gave a wrong result")
+            except Failure:
+                timer.end()  # A fault stays with a GPU's context, and a stray write with the data.
+                raise
+            return seconds
+
+        with _borrowed(self._free_timers) as timer:
+            yield measure
+
+
+def _pool(children: Sequence[Child]) -> queue.SimpleQueue[Child]:
+    pool = queue.SimpleQueue[Child]()
+    for child in children:
+        pool.put(child)
+    return pool
+
+
+@contextlib.contextmanager
+def _borrowed(pool: queue.SimpleQueue[Child]) -> Iterator[Child]:
+    child = pool.get()
+    try:
+        yield child
+    finally:
+        pool.put(child)

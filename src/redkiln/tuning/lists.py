@@ -1,0 +1,109 @@
+"""Text files as people save them, and lists of problems."""
+
+import codecs
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from redkiln import settings
+from redkiln.errors import InputError
+from redkiln.tuning import notation
+from redkiln.tuning.notation import Problem
+
+_MOST_COMPLAINTS = 10
+_TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u2013\u2212\u00a0", "\"\"''-- ", "\ufeff\u200b\x1a")
+_log = logging.getLogger("redkiln")
+
+
+def decode(data: bytes) -> str:
+    if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return data.decode("utf-16", "replace")
+    if 0 in data[:2]:
+        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
+    return data.decode("utf-8-sig", "replace")  # Only a comment has a reason to be other than ASCII.
+
+
+def is_list(path: Path) -> bool:
+    """Whether the file is text, and not MLIR."""
+    if path.suffix.lower() in (".onnx", ".mlir") or not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        head = decode(file.read(1 << 16))
+    return not re.search(r"[\x00-\x08\x0e-\x19]|func\.func|ir_version", head)
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, comments included."""
+    try:
+        text = decode(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    for number, line in enumerate(re.split(r"\r*\n|\r", text.translate(_TYPOGRAPHY)), 1):
+        if line.strip(" \t,;\"'"):
+            yield number, line
+
+
+def is_comment(line: str) -> bool:
+    return line.lstrip(" \t\"'").startswith(("#", "//"))
+
+
+def refuse(path: Path, complaints: list[tuple[int, str]]) -> None:
+    """Raise all that is wrong with a file at once, if anything is."""
+    lines = [f"{path}, line {number}: {reason[:300]}." for number, reason in complaints[:_MOST_COMPLAINTS]]
+    if len(complaints) > len(lines):
+        lines.append(f"{len(complaints) - len(lines)} more lines are wrong.")
+    if lines:
+        raise InputError("\n".join(lines) + " Correct each such line, or put # before it.")
+
+
+def _problem_text(line: str) -> str:
+    """A line of a tuning TSV stands for its problem."""
+    cells = [cell.strip(" \"',;") for cell in line.partition("#")[0].strip().split("\t")]
+    if len(cells) > 2 and cells[1].isdecimal() and not cells[0].startswith("-"):
+        return cells[3] if len(cells) > 3 and cells[2].isdecimal() else cells[2]
+    return " ".join(cells)
+
+
+def read(path: Path) -> list[tuple[int, Problem]]:
+    """The problems of a list, each with its line's number."""
+    problems, complaints = [], []
+    for number, line in numbered_lines(path):
+        if not is_comment(line):
+            try:
+                problems.append((number, notation.parse(_problem_text(line))))
+            except ValueError as error:
+                complaints.append((number, str(error)))
+    refuse(path, complaints)
+    return problems
+
+
+def _spelling(line: str) -> str:
+    try:
+        return notation.parse(_problem_text(line)).key
+    except ValueError:
+        return line
+
+
+def add_miss(prefix: str, problem: str) -> None:
+    """Append `problem` to PREFIX.conv or PREFIX.gemm, unless it is there. Processes may do so at once."""
+    import fcntl
+
+    if not notation.is_shared(problem):
+        return
+    path = Path(f"{prefix}.{'conv' if problem.startswith('conv') else 'gemm'}").expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0, os.SEEK_SET)
+            text = decode(data := file.read())
+            if problem in (lines := text.splitlines()) or problem in map(_spelling, lines):
+                return
+            ending = "\r\n" if "\r\n" in text else "\n"
+            start = "" if not text or text.endswith("\n") else ending
+            encodings = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+            file.write(f"{start}{problem}{ending}".encode(encodings.get(data[:2], "utf-8")))
+    except OSError as error:
+        _log.warning("%s: cannot add to %s: %s.", settings.MLIR_TUNING_CFG.variable, path, error.strerror)

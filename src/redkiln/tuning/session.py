@@ -1,0 +1,183 @@
+"""Tuning one model on one device: the search, the database, and the verdict of the whole model."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import logging
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from redkiln.errors import Error
+from redkiln.lowering.lower import Variant
+from redkiln.plan import Plan, Signature
+from redkiln.progress import progress
+from redkiln.runtime import Device, Program
+from redkiln.tuning.configs import to_text
+from redkiln.tuning.database import Choice, Database
+from redkiln.tuning.notation import Problem
+from redkiln.tuning.options import Tuning
+from redkiln.tuning.search import Measurement, Outcome, count_candidates
+from redkiln.tuning.timer import noise
+
+_CLEAR_GAIN = 1.1
+_TURNS = 5
+_TURN_SECONDS = 0.03
+_log = logging.getLogger("redkiln")
+
+Problems = Mapping[str, Sequence[Variant]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Notebook:
+    """The part of the database that belongs to one device, and one `version` of the compiler."""
+
+    database: Database
+    chip: str
+    units: int
+    version: str
+    earlier: Mapping[str, str]  # the configs in use before the search
+
+    def incumbent(self, problem: str) -> str | None:
+        return self.earlier.get(problem)
+
+    def recall(self, problem: str) -> dict[str, Measurement]:
+        found = self.database.measurements(self.chip, self.units, self.version, problem)
+        return {config: Measurement(*result) for config, result in found.items()}
+
+    def remember(self, problem: str, config: str, measurement: Measurement) -> None:
+        self.database.add_measurement(self.chip, self.units, self.version, problem, config, *measurement)
+
+
+@dataclasses.dataclass
+class Session:
+    notebook: Notebook
+    tuning: Tuning
+    problems: Problems
+    outcomes: dict[str, Outcome] = dataclasses.field(default_factory=dict)
+    seconds: tuple[float, float] | None = None  # of the whole model, untuned and as kept, if compared
+
+    def collect(self, search: Callable[[Callable[[], None]], Iterator[Outcome]]) -> None:
+        """Store the winner of each outcome that `search(advance)` gives, as it comes."""
+        self.notebook.database.check_writable()
+        self._write_log([])
+        total = sum(count_candidates(variants, self.tuning) for variants in self.problems.values())
+        with progress(f"Tuning for {self.notebook.chip}") as report:
+            done = itertools.count(1)
+            with contextlib.closing(search(lambda: report(next(done), total))) as outcomes:  # type: ignore[type-var]
+                for outcome in outcomes:
+                    self.outcomes[outcome.problem] = outcome
+                    self._write_log(self._records(outcome))
+                    if outcome.failure:
+                        _log.warning("`%s` is not tuned: %s", outcome.problem, outcome.failure)
+                    self._store([outcome])
+
+    def choice(self, outcome: Outcome) -> Choice:
+        assert outcome.best is not None
+        variant, book = self.problems[outcome.problem][0], self.notebook
+        tflops = variant.flops / max(outcome.measurements[outcome.best].seconds, 1e-12) / 1e12
+        config = to_text(variant.configs[outcome.best])
+        return Choice(book.chip, book.units, outcome.problem, config, tflops, self.tuning.effort)
+
+    def _store(self, outcomes: Sequence[Outcome]) -> None:
+        self.notebook.database.store(self.choice(o) for o in outcomes if o.best is not None)
+
+    def store_as_listed(self, listed: Sequence[Problem]) -> None:
+        """A problem of `problem_model` may run in another layout than its line's. Store it under both keys."""
+        kernels = defaultdict(set)
+        for problem, variants in self.problems.items():
+            for anchor in (anchor for variant in variants for anchor in variant.anchors):
+                kernels[anchor.source.partition(".")[0]].add(problem)
+        outcomes = {
+            problem.key: self.outcomes[kernels[str(number)].pop()]
+            for number, problem in enumerate(listed)
+            if len(kernels[str(number)]) == 1 and problem.key not in self.outcomes
+        }
+        self.notebook.database.store(
+            self.choice(outcome)._replace(problem=key)
+            for key, outcome in outcomes.items()
+            if outcome.best is not None
+        )
+
+    def _records(self, outcome: Outcome) -> list[dict[str, Any]]:
+        variants = self.problems[outcome.problem]
+        return [
+            {
+                "version": 1,
+                "chip": self.notebook.chip,
+                "units": self.notebook.units,
+                "problem": outcome.problem,
+                "launches": sum(variant.launches for variant in variants),
+                "config": variants[0].configs[rank]._asdict(),
+                "rank": rank,
+                "seconds": None if failure else seconds,
+                "failure": failure or None,
+            }
+            for rank, (seconds, failure) in outcome.measurements.items()
+        ]
+
+    def _write_log(self, records: Sequence[Any]) -> None:
+        if self.tuning.log:
+            with open(self.tuning.log, "a", encoding="utf-8") as file:
+                file.write("".join(json.dumps(record) + "\n" for record in records))
+
+    def winners(self, least_gain: float = 1) -> dict[str, str]:
+        found = (outcome for outcome in self.outcomes.values() if outcome.best and outcome.gain > least_gain)
+        return {outcome.problem: self.choice(outcome).config for outcome in found}
+
+    def judge(self, race: Callable[[dict[str, str]], tuple[float, float] | None]) -> None:
+        """Keep the winners if the model is no slower with them; else only the clear ones; else none.
+
+        `race(configs)` gives the model's seconds untuned and with `configs`, or None if it cannot tell.
+        """
+        tried: dict[str, str] = {}
+        for configs in (self.winners(), self.winners(_CLEAR_GAIN), {}):
+            if configs and configs != tried:
+                self.seconds, tried = race(configs), configs
+                if self.seconds is None or self.seconds[1] <= self.seconds[0]:
+                    break
+                self.seconds = self.seconds[0], self.seconds[0]
+        losers = [
+            outcome for outcome in self.outcomes.values() if outcome.best and outcome.problem not in configs
+        ]
+        for outcome in losers:
+            outcome.best = 0
+        self._store(losers)
+
+
+def race(
+    signature: Signature, device: Device, plans: Sequence[Plan], feeds: Iterator[Mapping[str, np.ndarray]]
+) -> tuple[float, float] | None:
+    """The seconds of two plans, which take turns, on the first of `feeds` that the model accepts."""
+    with Program(signature, device, plans[:1]) as first, Program(signature, device, plans[1:]) as second:
+        for feed in feeds:
+            try:
+                once = min(first.time(feed, 1))
+            except Error as error:
+                reason = error
+                continue
+            repeats = int(min(max(_TURN_SECONDS / max(once, 1e-9), 1), 50))
+            turns = [
+                [statistics.median(program.time(feed, repeats)) for program in (first, second)]
+                for _ in range(_TURNS if once < 1 else 1)
+            ]
+            untuned, tuned = map(min, zip(*turns, strict=True))
+            return untuned, tuned
+    _log.warning(
+        "The tuned model is not compared with the untuned one, which fails on test inputs: %s", reason
+    )
+    return None
+
+
+def feeds_for(
+    inputs: Mapping[str, tuple[np.dtype, tuple[int, ...]]], values: Mapping[str, np.ndarray]
+) -> Iterator[dict[str, np.ndarray]]:
+    """The caller's `values`, completed with noise, and then with ones."""
+    yield {
+        name: noise(kind, int(np.prod(shape))).reshape(shape) for name, (kind, shape) in inputs.items()
+    } | {**values}
+    yield {name: np.ones(shape, kind) for name, (kind, shape) in inputs.items()} | {**values}
