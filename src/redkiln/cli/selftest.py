@@ -1,0 +1,33 @@
+"""`redkiln selftest`: every template on this machine's device."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from redkiln.cli.rocm_text import say
+
+
+def selftest(
+    device: Annotated[str, typer.Option(help="auto, hip[:N], cuda[:N], cpu or sim:<target>.")] = "auto",
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Also save the report here.")] = None,
+    only: Annotated[str, typer.Option(help="Run only the checks whose names contain this.")] = "",
+    timeout: Annotated[
+        float, typer.Option(min=1, max=86400, help="Seconds after which a check has hung.")
+    ] = 60,
+) -> None:
+    """Check every template on a device, and print a report that is fit to paste into a bug."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from redkiln.selftest.report import markdown
+    from redkiln.selftest.supervisor import Selftest
+
+    test, console = Selftest(device, only, timeout), Console(stderr=True)
+    progress = {"console": console, "transient": True, "disable": not console.is_terminal}
+    results = list(track(test.run(), "Checking", len(test.names), **progress))  # type: ignore[arg-type]
+    report = markdown(test.facts, results)
+    say(*report.splitlines())
+    if output:
+        output.write_text(report, encoding="utf-8")
+    raise typer.Exit(int(not all(result.passed for result in results)))

@@ -1,0 +1,1 @@
+"""`redkiln selftest`: every template on the user's own device, and a report that is fit for a bug."""

@@ -1,0 +1,115 @@
+"""The checks themselves. This module is the child process, which a bad kernel may crash or hang."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from onnx.reference import ReferenceEvaluator
+
+import redkiln
+from redkiln import runtime, targets
+from redkiln.dtypes import F16, F32, DType
+from redkiln.errors import Error
+from redkiln.selftest.cases import CASES, Case
+from redkiln.selftest.supervisor import MARK
+
+# The greatest relative L2 error that passes.
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.0}
+_LONG_ENOUGH = 0.002  # seconds for one run, at which a speed is taken as reached
+
+Check = Callable[[runtime.Device], tuple[bool, str]]
+
+
+def _error(got: np.ndarray, expected: np.ndarray) -> float:
+    if got.shape != expected.shape:
+        return math.inf
+    exact = expected.astype(np.float64)
+    return float(np.linalg.norm(got - exact) / np.linalg.norm(exact))
+
+
+def _compare(case: Case, precision: str, device: runtime.Device) -> tuple[bool, str]:
+    (expected,) = ReferenceEvaluator(case.model()).run(None, case.feed())  # type: ignore[misc]
+    case, option = case.in_precision(precision)
+    feed = case.feed()
+    with redkiln.compile(case.model(), device, precision=option) as program:
+        first, *replays = (program.run(feed)["y"] for _ in range(3))
+        used = ", ".join(dict.fromkeys(launch.template for launch in program.kernels))
+    error, limit = _error(first, expected), TOLERANCES[precision]
+    if not error <= limit:
+        return False, f"error {error:.1e}, above {limit:.0e} ({used})"
+    if any(replay.tobytes() != first.tobytes() for replay in replays):
+        return False, f"a replay gave other bits than the first run ({used})"
+    return True, f"error {error:.1e} ({used})"
+
+
+def _rate(operator: str, dtype: DType, sides: Sequence[int], device: runtime.Device) -> tuple[bool, str]:
+    """Grows the problem until it is long enough, so that a slow device ends as soon as a fast one."""
+    for side in sides:
+        square = side, side
+        inputs, weights = (
+            ({"a": square, "b": square}, {}) if operator == "Add" else ({"a": square}, {"b": square})
+        )
+        case = Case("", f"y = {operator} (a, b)", inputs, weights, dtype=dtype)
+        with redkiln.compile(case.model(), device) as program:
+            seconds = statistics.median(program.time(case.feed(), 3))
+        if seconds >= _LONG_ENOUGH:
+            break
+    if seconds <= 0:
+        return True, "the device's clock did not advance"
+    work, unit = (3 * dtype.itemsize * side**2, "GB/s") if operator == "Add" else (2 * side**3, "GFLOP/s")
+    return True, f"{work / seconds / 1e9:.4g} {unit} at {side} x {side}"
+
+
+def checks(device: runtime.Device) -> dict[str, Check]:
+    found: dict[str, Check] = {
+        f"{case.name}, {precision}": partial(_compare, case, precision)
+        for case in CASES
+        for precision in case.precisions
+    }
+    if not targets.get_target(device.target).simulated:
+        found["bandwidth"] = partial(_rate, "Add", F32, (256, 2048, 6144))
+        found["matmul speed, fp32"] = partial(_rate, "MatMul", F32, (128, 1024, 4096))
+        found["matmul speed, fp16"] = partial(_rate, "MatMul", F16, (128, 1024, 4096))
+    return found
+
+
+def _tell(**facts: Any) -> None:
+    print(MARK + json.dumps(facts), flush=True)
+
+
+def _facts(device: runtime.Device) -> dict[str, Any]:
+    facts = {"Device": str(device), "Chip": device.chip, "Compute units": device.compute_units}
+    if device.name.startswith("hip"):
+        from redkiln.runtime.drivers.hip_library import load_hip
+
+        library = load_hip()
+        facts |= {"HIP": ".".join(map(str, library.version or ["unknown"])), "HIP library": library.path}
+    return {name: str(value) for name, value in facts.items() if value is not None}
+
+
+def serve(spec: str, *names: str) -> None:
+    """Describe the device and list the checks, then run those named."""
+    try:
+        device = runtime.open_device(spec)
+    except Error as error:
+        _tell(error=str(error))
+        return
+    known = checks(device)
+    _tell(device=device.name, facts=_facts(device), names=list(known))
+    for name in names:
+        try:
+            passed, detail = known[name](device)
+        except Exception as error:
+            passed, detail = False, f"{type(error).__name__}: {error}"
+        _tell(passed=passed, detail=detail)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from redkiln.errors import DeviceError, InputError
+from redkiln.selftest.report import markdown
+from redkiln.selftest.supervisor import Result, Selftest
+
+# The real child, on a device whose kernels go wrong in each way.
+FAULTY = """
+import ctypes, resource, sys, time
+from redkiln.selftest import checks
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+def crash(device):
+    print("Memory access fault by GPU node-1", file=sys.stderr, flush=True)
+    ctypes.string_at(0)
+def wrong(device):
+    run = checks.runtime.Program.run
+    checks.runtime.Program.run = lambda *given: {"y": run(*given)["y"] * 1.001}
+    return real(device)["softmax, fp32"](device)
+real = checks.checks
+checks.checks = lambda device: {
+    "crash": crash, "wrong": wrong, "right": real(device)["softmax, fp32"], "hang": lambda device: time.sleep(600),
+}
+checks.serve(*sys.argv[1:])
+"""
+
+
+def command(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "redkiln", "selftest", *arguments], capture_output=True, text=True
+    )
+
+
+def test_the_command_checks_every_template_and_saves_its_report(tmp_path):
+    done = command("--device", "sim:gfx1100", "-o", tmp_path / "report.md")
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    assert (tmp_path / "report.md").read_text() == done.stdout
+    for word in (
+        "sim:gfx1100",
+        "llvmlite",
+        "elementwise",
+        "rows",
+        "pool",
+        "depthwise",
+        "conv",
+        "matmul",
+        "attention",
+    ):
+        assert word in done.stdout
+    assert f"All {done.stdout.count('    ok  ')} checks passed." in done.stdout
+
+
+def test_a_crash_or_a_wrong_answer_fails_only_its_own_line():
+    test = Selftest("cpu", "r", timeout=600, child=[sys.executable, "-c", FAULTY])
+    crash, wrong, right = test.run()
+    assert [crash.passed, wrong.passed, right.passed] == [False, False, True]
+    assert crash.detail == "crashed with the signal 'Segmentation fault': Memory access fault by GPU node-1"
+    assert wrong.detail.startswith("error 1.0e-03, above 1e-04")
+
+
+def test_a_hang_fails_its_line():
+    test = Selftest("cpu", "hang", timeout=0.5, child=[sys.executable, "-c", FAULTY])
+    assert list(test.run()) == [Result("hang", False, "hung: no answer in 0.5 seconds")]
+
+
+def test_bad_options_are_named():
+    with pytest.raises(DeviceError, match="'tpu' is not a device"):
+        Selftest("tpu")
+    with pytest.raises(InputError, match=r"no check has 'fft' in its name.*softmax, fp32"):
+        Selftest("cpu", "fft")
+
+
+def test_the_report_holds_no_markup_from_a_driver_and_no_user_name(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/kim")
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "11.0.0")
+    report = markdown(
+        {"HIP library": "/home/kim/rocm/lib"}, [Result("a", False, "bad\n# title"), Result("b", True, "")]
+    )
+    assert "1 of 2 checks failed." in report
+    assert "    FAIL  a  bad # title" in report
+    assert "~/rocm/lib" in report
+    assert "kim" not in report
+    assert "11.0.0" in report
+
+
+@pytest.mark.ci
+def test_speeds_are_reported():
+    done = command("--device", "cpu", "--only", "speed, fp32")
+    assert done.returncode == 0
+    assert "GFLOP/s at" in done.stdout
+
+
+@pytest.mark.gpu
+def test_everything_passes_on_the_gpu():
+    done = command("--device", os.environ.get("REDKILN_TEST_DEVICE", "auto"), "--timeout", "600")
+    assert done.returncode == 0, done.stdout
