@@ -1,7 +1,8 @@
 """What has been compiled, on disk. It only ever saves time.
 
-Every file is named after a hash that its content is checked against, so a damaged one is a miss and
-is written again. A cache that cannot be written is not an error.
+Every file is named after a hash that its content is checked against, so a damaged or missing one is a
+miss and is written again. That is why processes need no lock, and why any file may be removed at any
+moment. A cache that cannot be written is not an error.
 """
 
 import contextlib
@@ -9,17 +10,27 @@ import functools
 import hashlib
 import json
 import logging
+import os
+import shutil
+import time
+from collections import Counter
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from redkiln import settings
 from redkiln.files import atomic_write
 from redkiln.plan import Binary, Plan, Signature, codec
 
 _LAYOUT = "v1"
+_KINDS = ("signatures", "plans", "kernels", "blobs")
 _MOST_PLANS = 16  # under one key, differing in the input values that they were made for
+_ABANDONED_SECONDS = 3600  # after which an unfinished file's writer is taken for dead
+_CHECKS_PER_LIMIT = 100
 _log = logging.getLogger("redkiln")
+_elsewhere: ContextVar[Path | None] = ContextVar("the cache's folder", default=None)
+_unchecked: Counter[Path] = Counter()  # bytes written since the size was last looked at
 
 
 @functools.cache
@@ -36,8 +47,22 @@ def key(*parts: Any) -> str:
     return hashlib.sha256(repr((_fingerprint(), parts)).encode()).hexdigest()[:40]
 
 
+def folder() -> Path:
+    return _elsewhere.get() or settings.CACHE_DIR.get()
+
+
+@contextlib.contextmanager
+def located(path: Path | None) -> Iterator[None]:
+    """Within the block, this thread's cache is in `path`. None is the usual place."""
+    token = _elsewhere.set(path)
+    try:
+        yield
+    finally:
+        _elsewhere.reset(token)
+
+
 def _root() -> Path:
-    return settings.CACHE_DIR.get() / _LAYOUT
+    return folder() / _LAYOUT
 
 
 def _read(path: Path) -> bytes:
@@ -46,16 +71,24 @@ def _read(path: Path) -> bytes:
         path.unlink()
         raise ValueError(f"{path} is damaged")
     with contextlib.suppress(OSError):
-        path.touch()  # What was used last is pruned last.
+        os.utime(path)  # What was used last is pruned last.
     return data
 
 
-def _write(folder: Path, data: codec.Blob) -> str:
-    path = folder / hashlib.sha256(data).hexdigest()
-    if not (path.exists() and path.stat().st_size == len(data)):
-        folder.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path, durable=False) as file:
-            file.write(data)
+def _write(parent: Path, data: codec.Blob) -> str:
+    path = parent / hashlib.sha256(data).hexdigest()
+    with contextlib.suppress(OSError, ValueError):
+        _read(path)
+        return path.name
+    # A repaired file system can leave a file where a folder was, and the reverse.
+    for place in (parent, *parent.parents):
+        if place.is_relative_to(_root()) and place.is_file():
+            place.unlink(missing_ok=True)
+    shutil.rmtree(path, ignore_errors=True)
+    parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path, durable=False) as file:
+        file.write(data)
+    _unchecked[_root()] += len(data)
     return path.name
 
 
@@ -84,13 +117,16 @@ def _load(kind: str, name: str, decode: Any) -> Iterator[Any]:
 
 
 def _save(kind: str, name: str, encode: Any) -> None:
-    folder = _root() / kind / name
+    parent = _root() / kind / name
     try:
-        _write(folder, json.dumps([name, encode()]).encode())
-        for stale in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime)[:-_MOST_PLANS]:
-            stale.unlink()
+        _write(parent, json.dumps([name, encode()]).encode())
+        for stale in sorted(_files(parent))[:-_MOST_PLANS]:
+            stale.path.unlink(missing_ok=True)
+    except FileNotFoundError:
+        _log.debug("The cache was pruned while %s was written", parent)
     except OSError as error:
-        _warn_once(str(_root()), error.strerror)
+        _warn_once(str(folder()), error.strerror)
+    _keep_to_limit()
 
 
 @functools.cache
@@ -114,7 +150,9 @@ def load_plans(name: str) -> Iterator[Plan]:
 
 
 def save_plan(name: str, plan: Plan) -> None:
-    _save("plans", name, lambda: codec.encode_plan(plan, _put))
+    if sum(array.nbytes for array in plan.weights.values()) < settings.CACHE_LIMIT.get():
+        _save("plans", name, lambda: codec.encode_plan(plan, _put))
+    _keep_to_limit(always=True)
 
 
 def load_binary(name: str) -> Binary | None:
@@ -123,3 +161,74 @@ def load_binary(name: str) -> Binary | None:
 
 def save_binary(name: str, binary: Binary) -> None:
     _save("kernels", name, lambda: codec.encode_binary(binary, "", _put))
+
+
+class _File(NamedTuple):
+    used: float
+    size: int
+    path: Path
+
+
+def _files(top: Path) -> Iterator[_File]:
+    for parent, _, names in os.walk(top):
+        for path in (Path(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                status = path.lstat()
+                yield _File(status.st_mtime, status.st_size, path)
+
+
+def _own_files() -> list[_File]:
+    """The folder may hold other things too, and they are never touched."""
+    return [file for kind in _KINDS for file in _files(_root() / kind)]
+
+
+class Usage(NamedTuple):
+    folder: Path
+    size: int
+    limit: int
+    plans: int
+    kernels: int
+
+    def lines(self) -> list[str]:
+        from rich.filesize import decimal
+
+        return [
+            f"Folder: {self.folder}",
+            f"Size: {decimal(self.size)} of at most {decimal(self.limit)} ({settings.CACHE_LIMIT.variable})",
+            f"Plans: {self.plans:,}",
+            f"Kernels: {self.kernels:,}",
+        ]
+
+
+def usage() -> Usage:
+    files, root = _own_files(), _root()
+    kinds = Counter(file.path.relative_to(root).parts[0] for file in files if not file.path.suffix)
+    size = sum(file.size for file in files)
+    return Usage(folder(), size, settings.CACHE_LIMIT.get(), kinds["plans"], kinds["kernels"])
+
+
+def prune(limit: int | None = None) -> int:
+    """Remove what was used longest ago until `limit` bytes are left, and give the bytes freed."""
+    limit = settings.CACHE_LIMIT.get() if limit is None else limit
+    files, blobs, abandoned = sorted(_own_files()), _root() / "blobs", time.time() - _ABANDONED_SECONDS
+    before = left = sum(file.size for file in files)
+    for used, size, path in files:
+        if left > limit or not limit or (path.suffix == ".partial" and used < abandoned):
+            path.unlink(missing_ok=True)
+            left -= size
+            if path.parent != blobs:
+                with contextlib.suppress(OSError):
+                    path.parent.rmdir()
+    return before - left
+
+
+def clear() -> int:
+    return prune(0)
+
+
+def _keep_to_limit(always: bool = False) -> None:
+    """Adding up all files takes too long to do for each kernel."""
+    if always or _unchecked[_root()] * _CHECKS_PER_LIMIT > settings.CACHE_LIMIT.get():
+        _unchecked[_root()] = 0
+        with contextlib.suppress(OSError):
+            prune()

@@ -52,9 +52,8 @@ def main():
         os.environ["REDKILN_CACHE_DIR"] = folder
         os.environ.setdefault("REDKILN_WORKERS", "1")
         list(threads.map(work, range(options.jobs)))
-    print(
-        f"{len(seeds) - len(failed)} of {len(seeds)} graphs agree. Failed: {','.join(map(str, sorted(failed))) or 'none'}"
-    )
+    listed = ",".join(map(str, sorted(failed))) or "none"
+    print(f"{len(seeds) - len(failed)} of {len(seeds)} graphs agree. Failed: {listed}")
     return bool(failed)
 
 

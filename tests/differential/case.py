@@ -31,6 +31,7 @@ class Refused(Exception):
 class Tensor:
     name: str
     values: list  # for each feed: the value, and its two twins
+    exact: bool = True  # No inexact node lies before it.
 
     @property
     def dtype(self):
@@ -94,6 +95,7 @@ class Case:
         tensor = Tensor(
             f"{prefix}{len(self.tensors)}", [self._shaken(each) if inexact else each for each in arrays]
         )
+        tensor.exact = not inexact or tensor.dtype.kind != "f"
         self.tensors[tensor.name] = tensor
         return tensor
 
@@ -130,14 +132,15 @@ class Case:
         like = next((x for x in operands if isinstance(x, Tensor) and x.dtype != bool), None)
         inputs = [x if x is None or isinstance(x, Tensor) else self.constant(x, like) for x in operands]
         names = [f"t{len(self.tensors) + number}" for number in range(outputs)]
-        node = helper.make_node(op, [x.name if x else "" for x in inputs], names, **attributes)
         try:
+            node = helper.make_node(op, [x.name if x else "" for x in inputs], names, **attributes)
             arrays = self._evaluate(node)
         except Exception as error:
             raise Refused from error
         inexact = op in INEXACT or self.precision != "model"
         results = [self._tensor("t", each, inexact) for each in arrays]
         for tensor in results:
+            tensor.exact &= tensor.dtype.kind != "f" or all(x.exact for x in inputs if x)
             self._judge(tensor, wild)
         self.nodes.append(node)
         return results[0] if outputs == 1 else results

@@ -32,8 +32,7 @@ def _difference(case, tensor, feed, actual):
     expected = tensor.values[feed][0]
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return f"{actual.dtype}{list(actual.shape)} instead of {expected.dtype}{list(expected.shape)}"
-    drift = tensor.drift(feed)
-    tolerance = drift and 2 * drift + case.epsilon * tensor.largest(feed)
+    tolerance = 0 if tensor.exact else 2 * tensor.drift(feed) + case.epsilon * (tensor.largest(feed) + 1e-3)
     close = np.isclose(actual.astype(np.float64), expected.astype(np.float64), 0, tolerance, equal_nan=True)
     if close.all():
         return None

@@ -14,12 +14,14 @@ def generate(seed):
     float_type, precision = chance.choices(kinds, [13, 3, 3, 1])[0]
     c = Case(seed, chance.choice([1, 1, 3]), np.dtype(float_type), precision)
     pool, history = [_first_input(c)], []
-    wanted = c.random.randint(3, 12)
+    wanted, steps = c.random.randint(3, 12), STEPS
+    if c.random.random() < 0.5:  # With only a few kinds of step, those meet each other far more often.
+        steps = dict.fromkeys(c.random.choices(list(STEPS), STEPS.values(), k=c.random.randint(3, 7)), 1)
     for _ in range(20 * wanted):
         x = pool[-1] if c.random.random() < 0.65 else c.random.choice(pool)
         # The same step with the same choices gives equal kernels, which are compiled once.
         again = history and c.random.random() < 0.12
-        fresh = c.random.choices(list(STEPS), STEPS.values())[0], c.random.getrandbits(32)
+        fresh = c.random.choices(list(steps), steps.values())[0], c.random.getrandbits(32)
         step, choices = c.random.choice(history) if again else fresh
         outer, count, c.random = c.random, len(c.nodes), random.Random(choices)
         try:
@@ -47,6 +49,8 @@ def _first_input(c):
         dims = c.random.choices(EXTENTS, k=c.random.choice([1, 2, 2, 3, 3, 3, 4, 4, 4, 4, 5]))
         if c.random.random() < 0.2:
             dims[c.random.randrange(len(dims))] = c.random.choice([64, 65, 100, 128, 257, 1100, 5000])
+        if c.random.random() < 0.25:  # Wide loads and matrix instructions need these.
+            dims = [-(-d // 8) * 8 * c.random.choice([1, 1, 4]) if axis else d for axis, d in enumerate(dims)]
         if c.random.random() < 0.3:
             dims[-1] = dims[-2:][0]
         for _ in range(c.random.randint(1, 2) * (c.feeds > 1)):
@@ -55,5 +59,5 @@ def _first_input(c):
                 *c.random.choices([0, 1, 2, 2, 3, 3, *range(4, 41, 3)], k=2),
             ]
             dims[c.random.choice([0, -1, -len(dims[-2:])])] = tuple(sizes)
-        if np.prod([d if isinstance(d, int) else max(d) for d in dims]) <= 12_000:
+        if np.prod([d if isinstance(d, int) else max(d) for d in dims]) <= 24_000:
             return c.input(dims, dtype)

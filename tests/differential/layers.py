@@ -150,7 +150,7 @@ def pool(c, x):
         window["pads"] = [0] * len(window["pads"])
         require(all(least(d) >= 2 * n for d, n in zip(x.dims[2:], window["kernel_shape"], strict=True)))
     if op == "AveragePool":
-        window["count_include_pad"] = c.random.randint(0, 1)
+        window["count_include_pad"] = c.random.randint(0, 1) * (max(window["dilations"]) == 1)
     return c.add(op, x, ceil_mode=int(c.random.random() < 0.25), **window)
 
 

@@ -10,6 +10,10 @@ from onnx import helper
 
 STEPS = {}  # with how often each is taken
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 16, 17, 24, 32, 33]
+UNARY = [
+    "Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "Exp", "Neg", "Abs", "Softplus", "Sin", "LeakyRelu", "HardSwish",
+    "Sqrt", "Log", "Clip",
+]  # fmt: skip
 TYPES = ["float32", "float16", "float64", "int64", "int32", "int8", "uint8", "bool"]
 
 
@@ -204,9 +208,7 @@ def unary(c, x):
         return (
             c.Not(x) if x.dtype == bool else c.add(c.random.choice(["Abs", "Neg", "Sign", "BitwiseNot"]), x)
         )
-    op = c.random.choice(
-        ["Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "Exp", "Neg", "Abs", "Softplus", "Sin", "LeakyRelu", "HardSwish", "Sqrt", "Log", "Clip"]
-    )
+    op = c.random.choice(UNARY)
     if op in ("Sqrt", "Log"):
         x = c.Add(c.Abs(x), 0.5)
     return c.Clip(x, -0.5, 1.0) if op == "Clip" else c.add(op, x)
@@ -226,7 +228,7 @@ def binary(c, x):
 
 def decidable(c, x):
     """With 16 bits, rounding errors are too near the twins' for them to show every close call."""
-    require(not c.is_half or not any(x.drift(feed) for feed in range(c.feeds)))
+    require(not c.is_half or x.exact)
     return x
 
 

@@ -1,7 +1,6 @@
 """Each test is a fault that random graphs, or reading the compiler, brought to light."""
 
 import pytest
-
 from models import Model, check
 
 
@@ -20,3 +19,9 @@ def test_siblings_that_gate_each_other_keep_their_own_gates(device):
     a, b = (m.MatMul(x, m.noise(4, 8)) for _ in range(2))
     gated = m.Mul(a, m.Sigmoid(b)), m.Mul(b, m.Sigmoid(a))
     check(m.proto(*(m.ReduceMax(y, [0]) for y in gated)), m.feed, device)
+
+
+@pytest.mark.parametrize("target", ["gfx1030", "gfx1100", "gfx942", "sm_90"])
+def test_very_many_tiny_products_find_a_config(target):
+    m = Model()
+    check(m.proto(m.MatMul(m.input(2600, 3, 2), m.input(2600, 2, 1))), m.feed, f"sim:{target}")

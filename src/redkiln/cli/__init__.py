@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from redkiln.cli import build, doctor, inspect, panel, rocm, run, selftest, tune
+from redkiln.cli import build, cache, doctor, inspect, ort, panel, rocm, run, selftest, serve, tune
 from redkiln.errors import Error
 from redkiln.progress import SHOWN
 from redkiln.version import __version__
@@ -16,6 +16,9 @@ app.command()(build.build)
 app.command()(tune.tune)
 app.command()(inspect.inspect)
 app.add_typer(rocm.app, name="rocm")
+app.command()(serve.serve)
+app.command(context_settings={"allow_interspersed_args": False})(ort.ort)
+app.add_typer(cache.app, name="cache")
 app.command()(panel.panel)
 app.command()(doctor.doctor)
 app.command()(selftest.selftest)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import gradio as gr
 
+from redkiln import cache
 from redkiln.doctor.diagnosis import examine
 from redkiln.panel import markup
-from redkiln.panel.events import connect
+from redkiln.panel.events import Updates, connect
 
 
 def _diagnose() -> str:
@@ -29,7 +30,24 @@ def _doctor() -> None:
     connect([button.click], lambda: {result: _diagnose()}, [], [], result, slow=True)
 
 
-_SECTIONS: dict[str, Callable[[], None]] = {"Doctor": _doctor}
+def _cache() -> None:
+    with gr.Row(elem_classes="rk-bar"):
+        show, prune, clear = (gr.Button(f"{verb} cache", size="md") for verb in ("Show", "Prune", "Clear"))
+        gr.HTML("What is removed is compiled again when it is needed.")
+    result = gr.HTML(elem_id="rk-cache")
+
+    def after(action: Callable[[], object]) -> Callable[[], Updates]:
+        def handle() -> Updates:
+            action()
+            return {result: markup.box(cache.usage().lines())}
+
+        return handle
+
+    for button, action in ((show, cache.folder), (prune, cache.prune), (clear, cache.clear)):
+        connect([button.click], after(action), [], [], result, slow=True)
+
+
+_SECTIONS: dict[str, Callable[[], None]] = {"Doctor": _doctor, "Cache": _cache}
 
 
 def build() -> None:

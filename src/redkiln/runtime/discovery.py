@@ -74,6 +74,11 @@ def _has_nvidia_gpu() -> bool:
     return os.path.exists("/dev/nvidiactl")
 
 
+def present_gpus() -> list[str]:
+    """Which of `hip` and `cuda` this machine seems to have. No driver is loaded to find out."""
+    return ["hip"] * _has_amd_gpu() + ["cuda"] * _has_nvidia_gpu()
+
+
 def choose_device(built_for: Sequence[str] | None = None) -> Device:
     """The first GPU that works, and that can run one of `built_for`; else the CPU."""
     obstacles, passed_over = [], False

@@ -14,11 +14,11 @@ _PATH = 7, 5, 9  # ModelProto.graph, GraphProto.initializer, TensorProto.raw_dat
 _VARINT, _FIXED64, _LENGTH, _FIXED32 = 0, 1, 2, 5
 
 
-def parse(file: BinaryIO) -> tuple[onnx.ModelProto, Raw]:
-    """The model without its initializers' raw data, and that data."""
+def parse(file: BinaryIO, most: int | None = None) -> tuple[onnx.ModelProto, Raw]:
+    """The model without its initializers' raw data, and that data where it has at most `most` bytes."""
     end = file.seek(0, io.SEEK_END)
     file.seek(0)
-    splitter = _Splitter(file)
+    splitter = _Splitter(file, most)
     return onnx.ModelProto.FromString(splitter.message(end, _PATH)), splitter.raw
 
 
@@ -31,8 +31,8 @@ def read_bytes(file: BinaryIO, count: int) -> np.ndarray:
 
 
 class _Splitter:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, most: int | None) -> None:
+        self._file, self._most = file, most
         self._initializers = 0
         self.raw: dict[int, np.ndarray] = {}
 
@@ -52,6 +52,8 @@ class _Splitter:
                 raise DecodeError("a field ends after its message")
             if kind != _LENGTH:
                 kept += _encode(tag) + self._file.read(length)
+            elif (number,) == path and self._most is not None and length > self._most:
+                self._file.seek(length, io.SEEK_CUR)
             elif (number,) == path:
                 self.raw[self._initializers] = read_bytes(self._file, length)
             else:

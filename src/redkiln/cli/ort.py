@@ -1,0 +1,31 @@
+"""`redkiln ort`: run a program that was written for ONNX Runtime."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from redkiln import settings
+from redkiln.errors import InputError
+
+
+def ort(
+    command: Annotated[list[str], typer.Argument(help="The program and its arguments, after --.")],
+    device: Annotated[
+        str, typer.Option(help="Run every model here, whichever provider is asked for. auto is the best GPU.")
+    ] = "",
+    precision: Annotated[str, typer.Option(help="model, fp16 or bf16, for every model.")] = "",
+) -> None:
+    """Run an unmodified Python program with redkiln in the place of onnxruntime."""
+    shim = Path(__file__).parents[1] / "ort" / "shim"
+    paths = os.pathsep.join(filter(None, [str(shim), os.environ.get("PYTHONPATH")]))
+    chosen = {settings.ORT_DEVICE.variable: device, settings.ORT_PRECISION.variable: precision}
+    environ = {**os.environ, "PYTHONPATH": paths, **{name: value for name, value in chosen.items() if value}}
+    if command[0].endswith(".py") and os.path.isfile(command[0]):
+        command = [sys.executable, *command]
+    try:
+        os.execvpe(command[0], command, environ)
+    except OSError as error:
+        raise InputError(f"cannot start {command[0]!r}: {error.strerror}.") from None

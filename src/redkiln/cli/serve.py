@@ -1,0 +1,51 @@
+"""`redkiln serve`: a detector for Frigate."""
+
+import logging
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import platformdirs
+import typer
+
+from redkiln.errors import InputError
+
+
+def serve(
+    endpoint: Annotated[
+        str, typer.Option(help="Where to listen: ipc://PATH or tcp://ADDRESS:PORT.")
+    ] = "ipc:///tmp/cache/zmq_detector",
+    models: Annotated[Path | None, typer.Option(help="Where the models that Frigate sends are kept.")] = None,
+    model: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="The model for clients that name none.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="auto, hip[:N], cuda[:N] or cpu.")] = "auto",
+    precision: Annotated[str, typer.Option(help="model, fp16 or bf16.")] = "model",
+    refresh: Annotated[
+        bool,
+        typer.Option("--refresh", help="Ask for the model's file at every handshake, in case it changed."),
+    ] = False,
+) -> None:
+    """Detect objects for Frigate, over its ZMQ protocol."""
+    from redkiln.compiler.options import Options
+    from redkiln.runtime import open_device
+
+    try:
+        from redkiln.serve.server import Server
+    except ModuleNotFoundError as error:
+        raise InputError(f"the server needs {error.name}. Run: pip install 'redkiln[serve]'") from None
+
+    Options(precision)
+    opened, log = open_device(device), logging.getLogger("redkiln")
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    log.setLevel(logging.INFO)
+    folder = models or platformdirs.user_data_path("redkiln") / "models"
+    server = Server(endpoint, folder, device=opened.name, precision=precision, model=model, refresh=refresh)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: server.stop())
+    if not server.endpoint.startswith(("ipc://", "tcp://127.", "tcp://[::1]")):
+        log.warning(
+            "The protocol has no password: whoever reaches %s can store and run models.", server.endpoint
+        )
+    print(f"Listening on {server.endpoint}, with the models in {folder}, on {opened.reason}", flush=True)
+    server.run()

@@ -1,0 +1,141 @@
+"""Tensors on the host or on a GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from redkiln.ort import providers
+from redkiln.ort.description import type_name
+from redkiln.ort.errors import InvalidArgument, translated
+from redkiln.runtime import Buffer, Device, dlpack
+
+_GPU_NAMES = {"cuda": "cuda", "gpu": "hip", "hip": "hip", "rocm": "hip"}
+
+
+def device_for(device_type: str, number: int) -> Device | None:
+    """None is the host."""
+    if device_type == "cpu":
+        return None
+    if device_type not in _GPU_NAMES:
+        raise InvalidArgument(f"{device_type!r} is not a device type. Use cpu, {', '.join(_GPU_NAMES)}.")
+    with translated():
+        return providers.open_gpu(_GPU_NAMES[device_type], number)
+
+
+def _dtype(element_type: Any) -> np.dtype:
+    is_code = isinstance(element_type, int)
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type) if is_code else element_type)
+
+
+@dataclass
+class _DeviceArray:
+    """An address in a device's memory, as DLPack shows it."""
+
+    array: np.ndarray
+    place: tuple[int, int]
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.place
+
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: Any) -> object:
+        return dlpack.give(self.array, self.place, max_version)
+
+
+class OrtValue:
+    """On the host it shares its array's memory."""
+
+    def __init__(self, data: np.ndarray | Buffer, device_type: str = "cpu") -> None:
+        self._data, self._device_type = data, device_type
+
+    @classmethod
+    def ortvalue_from_numpy(
+        cls, numpy_obj: np.ndarray, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        device = device_for(device_type, device_id)
+        with translated():
+            return cls(device.upload(numpy_obj) if device else np.asarray(numpy_obj), device_type)
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        device, dtype = device_for(device_type, device_id), _dtype(element_type)
+        with translated():
+            return cls(device.allocate(shape, dtype) if device else np.zeros(shape, dtype), device_type)
+
+    @classmethod
+    def _at(
+        cls, address: int, shape: Sequence[int], element_type: Any, device_type: str, number: int
+    ) -> OrtValue:
+        """Memory that the caller owns."""
+        dtype, device = _dtype(element_type), device_for(device_type, number)
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+        array = np.frombuffer(memory, dtype).reshape(shape)
+        if device is None:
+            return cls(array)
+        return cls(device.from_dlpack(_DeviceArray(array, device._context.driver.dlpack_device)), device_type)
+
+    def numpy(self) -> np.ndarray:
+        return self._data.numpy() if isinstance(self._data, Buffer) else self._data
+
+    def update_inplace(self, data: np.ndarray | OrtValue) -> None:
+        array = np.asarray(data)
+        if (array.dtype, array.size) != (self._data.dtype, math.prod(self._data.shape)):
+            raise InvalidArgument(
+                f"{array.dtype}{list(array.shape)} cannot be stored in {self._data.dtype}{self.shape()}."
+            )
+        if isinstance(self._data, Buffer):
+            self._data.write(array.reshape(self._data.shape))
+        else:
+            self._data[...] = array.reshape(self._data.shape)
+
+    def shape(self) -> list[int]:
+        return list(self._data.shape)
+
+    def element_type(self) -> int:
+        return onnx.helper.np_dtype_to_tensor_dtype(self._data.dtype)
+
+    def data_type(self) -> str:
+        return type_name(self.element_type())
+
+    def device_name(self) -> str:
+        return self._device_type
+
+    def data_ptr(self) -> int:
+        return self._data.address if isinstance(self._data, Buffer) else self._data.ctypes.data
+
+    def tensor_size_in_bytes(self) -> int:
+        return self._data.nbytes
+
+    def is_tensor(self) -> bool:
+        return True
+
+    def has_value(self) -> bool:
+        return True
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def is_tensor_sequence(self) -> bool:
+        return False
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> object:
+        return self._data.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._data.__dlpack_device__()

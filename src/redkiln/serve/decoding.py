@@ -1,0 +1,161 @@
+"""From a detector's outputs to Frigate's rows: class, score, y min, x min, y max, x max."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from redkiln.errors import InputError
+from redkiln.serve.protocol import RESULT_SHAPE
+
+_LEAST_SCORE = 0.4
+_MOST_OVERLAP = 0.4
+_STRIDES = 8, 16, 32
+_ANCHORS = np.float32([12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401])
+
+Outputs = Sequence[np.ndarray]
+
+
+class _Found(NamedTuple):
+    classes: np.ndarray
+    scores: np.ndarray
+    corners: np.ndarray  # x min, y min, x max, y max
+
+
+def _confident(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of [candidates, classes]: the candidates that count, their classes and their scores."""
+    best = scores.max(axis=1)
+    chosen = np.flatnonzero(best > _LEAST_SCORE)
+    return chosen, scores[chosen].argmax(axis=1), best[chosen]
+
+
+def _corners(boxes: np.ndarray) -> np.ndarray:
+    centre, half = boxes[:, :2], boxes[:, 2:4] / 2
+    return np.concatenate([centre - half, centre + half], axis=1)
+
+
+def _suppress(found: _Found) -> _Found:
+    """Frigate hands corners to OpenCV, which takes the second for a size, and ignores classes.
+
+    People have tuned their thresholds and filters on what comes of that, so this does the same.
+    """
+    order = np.argsort(-found.scores, kind="stable")
+    boxes = found.corners[order].astype(np.float64)
+    low, high, areas = boxes[:, :2], boxes[:, :2] + boxes[:, 2:], boxes[:, 2] * boxes[:, 3]
+    kept: list[int] = []
+    alive = np.ones(len(order), bool)
+    while len(kept) < RESULT_SHAPE[0] and alive.any():
+        best = int(alive.argmax())
+        kept.append(order[best])
+        sides = np.maximum(np.minimum(high, high[best]) - np.maximum(low, low[best]), 0)
+        shared = sides[:, 0] * sides[:, 1]
+        alive &= shared <= _MOST_OVERLAP * (areas + areas[best] - shared)
+        alive[best] = False
+    return _Found(*(part[kept] for part in found))
+
+
+def _in_fractions(found: _Found, width: int, height: int) -> _Found:
+    return found._replace(corners=found.corners / np.float32([width, height, width, height]))
+
+
+def _yolo(outputs: Outputs, width: int, height: int) -> _Found:
+    if outputs[0].ndim == 4 and len(outputs) > 1:
+        return _anchored_yolo(outputs, width, height)
+    tables = [table.reshape(table.shape[-2:]) for table in outputs]
+    tables = [table.T if len(table) < table.shape[1] else table for table in tables]
+    # Some exports keep the boxes and the scores apart.
+    boxes, scores = (tables[0], tables[0][:, 4:]) if len(tables) == 1 else _boxes_first(tables)
+    chosen, classes, best = _confident(scores)
+    return _in_fractions(_suppress(_Found(classes, best, _corners(boxes[chosen]))), width, height)
+
+
+def _boxes_first(outputs: Outputs) -> Outputs:
+    first, second = outputs[:2]
+    boxes, scores = (first, second) if first.shape[-1] == 4 else (second, first)
+    if boxes.shape != (*scores.shape[:-1], 4):
+        raise ValueError("no boxes")
+    return boxes, scores
+
+
+def _anchored_yolo(outputs: Outputs, width: int, height: int) -> _Found:
+    parts = []
+    for output, stride, anchors in zip(outputs, _STRIDES, _ANCHORS.reshape(3, 3, 2), strict=False):
+        rows, columns = output.shape[2:]
+        cells = output[0].reshape(3, -1, rows * columns)
+        anchor, cell = np.nonzero(cells[:, 5:].max(axis=1) * cells[:, 4] > _LEAST_SCORE)
+        values = cells[anchor, :, cell]
+        centres = (values[:, :2] * 2 - 0.5 + np.stack([cell % columns, cell // columns], axis=1)) * stride
+        corners = _corners(np.concatenate([centres, (values[:, 2:4] * 2) ** 2 * anchors[anchor]], axis=1))
+        corners = corners.clip([0, 0, -np.inf, -np.inf], [np.inf, np.inf, width, height])
+        parts.append((values[:, 5:].argmax(axis=1), values[:, 5:].max(axis=1) * values[:, 4], corners))
+    return _in_fractions(_suppress(_Found(*map(np.concatenate, zip(*parts, strict=True)))), width, height)
+
+
+@functools.lru_cache(8)
+def _grid(width: int, height: int) -> np.ndarray:
+    """The column, the row and the stride of each cell."""
+    return np.float32([(x, y, s) for s in _STRIDES for y in range(height // s) for x in range(width // s)])
+
+
+def _yolox(outputs: Outputs, width: int, height: int) -> _Found:
+    grid = _grid(width, height)
+    table = outputs[0].reshape(len(grid), outputs[0].shape[-1])
+    chosen, classes, best = _confident(table[:, 4:5] * table[:, 5:])
+    boxes = np.concatenate([table[chosen, :2] + grid[chosen, :2], np.exp(table[chosen, 2:4])], axis=1)
+    return _in_fractions(_suppress(_Found(classes, best, _corners(boxes * grid[chosen, 2:]))), width, height)
+
+
+def _yolonas(outputs: Outputs, width: int, height: int) -> _Found:
+    """The model has its own suppression."""
+    table = outputs[0][: RESULT_SHAPE[0]]
+    table = table[np.logical_and.accumulate(table[:, 6] >= 0)]
+    return _in_fractions(_Found(table[:, 6], table[:, 5], table[:, 1:5]), width, height)
+
+
+def _queries(boxes: np.ndarray, scores: np.ndarray) -> _Found:
+    chosen, classes, best = _confident(scores)
+    return _suppress(_Found(classes, best, _corners(boxes[chosen])))
+
+
+def _rfdetr(outputs: Outputs, width: int, height: int) -> _Found:
+    boxes, logits = (table[0] for table in _boxes_first(outputs))
+    raised = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return _queries(boxes, raised[:, 1:] / raised.sum(axis=1, keepdims=True))
+
+
+def _dfine(outputs: Outputs, width: int, height: int) -> _Found:
+    if len(outputs) == 2:  # RT-DETR and D-FINE, exported without their last step
+        boxes, logits = (table[0] for table in _boxes_first(outputs))
+        return _queries(boxes, 1 / (1 + np.exp(-logits)))
+    classes, corners, scores = outputs
+    chosen = scores > _LEAST_SCORE
+    # The model has multiplied x by the first of the sizes that it was given, which is the height.
+    return _suppress(_in_fractions(_Found(classes[chosen], scores[chosen], corners[chosen]), height, width))
+
+
+_DECODERS: dict[str, Callable[[Outputs, int, int], _Found]] = {
+    "yologeneric": _yolo,
+    "yolox": _yolox,
+    "yolonas": _yolonas,
+    "rfdetr": _rfdetr,
+    "dfine": _dfine,
+}
+
+
+def decode(model_type: str, outputs: Outputs, width: int, height: int) -> np.ndarray:
+    decoder = _DECODERS.get(model_type.replace("-", ""))
+    if decoder is None:
+        raise InputError(f"The model_type {model_type!a:.40} is unknown. Use {', '.join(_DECODERS)}.")
+    result = np.zeros(RESULT_SHAPE, np.float32)
+    try:
+        with np.errstate(all="ignore"):
+            found = decoder([x.astype(np.float32, copy=False) for x in outputs], width, height)
+        rows = result[: len(found.scores)]
+        rows[:, 0], rows[:, 1], rows[:, 2:] = found.classes, found.scores, found.corners[:, [1, 0, 3, 2]]
+    except (ValueError, IndexError):
+        shapes = ", ".join(str(list(x.shape)) for x in outputs)
+        raise InputError(
+            f"The model gives {shapes}, which is not what a {model_type} model gives. Correct model_type."
+        ) from None
+    return result

@@ -1,0 +1,99 @@
+"""One model, compiled for one shape of frame.
+
+Run as a program, it compiles a model into the cache, where the server then finds it.
+"""
+
+import json
+import os
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from redkiln import compiler, dtypes
+from redkiln.compiler.sources import Source
+from redkiln.errors import Error, InputError, ModelError
+from redkiln.plan import Port
+from redkiln.runtime import Program
+from redkiln.runtime.program.inputs import describe
+from redkiln.serve.decoding import decode
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`sizes` is the input in which D-FINE and RT-DETR take the picture's size."""
+
+    image: Port
+    sizes: Port | None
+
+    @classmethod
+    def of(cls, path: Path) -> "Inputs":
+        ports = Source(path).signature.inputs
+        images = [port for port in ports if port.shape is None or len(port.shape) == 4]
+        others = [port for port in ports if port not in images]
+        if len(images) != 1 or [len(port.shape or ()) for port in others] not in ([], [2]):
+            listed = ", ".join(describe(port.dtype, port.shape) for port in ports)
+            raise ModelError(
+                f"A detector takes one picture, and perhaps its size. This model takes {listed}."
+            )
+        return cls(images[0], others[0] if others else None)
+
+    @property
+    def shape(self) -> Shape | None:
+        """That of a frame, if the model fixes it."""
+        first, *rest = self.image.shape or (None, None)
+        shape = (first if isinstance(first, int) else 1, *rest)
+        return shape if all(isinstance(extent, int) for extent in shape) else None  # type: ignore[return-value]
+
+    def check(self, tensor: np.ndarray) -> None:
+        port = self.image
+        pairs = zip(port.shape or (), tensor.shape, strict=False)
+        fits = tensor.dtype == port.dtype or {tensor.dtype, port.dtype} <= dtypes.FLOATS
+        if not fits or any(isinstance(wanted, int) and wanted != given for wanted, given in pairs):
+            raise InputError(
+                f"The frame is {describe(tensor.dtype, tensor.shape)}, but the model takes "
+                f"{describe(port.dtype, port.shape)}. Correct width, height, input_tensor and input_dtype."
+            )
+
+
+class Detector:
+    def __init__(self, path: Path, inputs: Inputs, shape: Shape, device: str, precision: str) -> None:
+        self._image = inputs.image
+        channels_first = shape[1] in (1, 3)
+        self._height, self._width = (
+            shape[2:] if channels_first else shape[1:3] if shape[0] == 1 else shape[:2]
+        )
+        self._feed = {self._image.name: np.zeros(shape, self._image.dtype)}
+        if inputs.sizes:
+            self._feed[inputs.sizes.name] = np.array([[self._height, self._width]], inputs.sizes.dtype)
+        shapes = {name: array.shape for name, array in self._feed.items()}
+        self.program: Program = compiler.compile(path, device, shapes=shapes, precision=precision)
+        for _ in range(2):  # The first runs set up memory and graphs.
+            self.program.run(self._feed)
+
+    def detect(self, tensor: np.ndarray, model_type: str) -> np.ndarray:
+        feed = self._feed | {self._image.name: tensor.astype(self._image.dtype, copy=False)}
+        return decode(model_type, list(self.program.run(feed).values()), self._width, self._height)
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _compile(path: str, shape: Shape | None, device: str, precision: str) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        inputs = Inputs.of(Path(path))
+        if shape := shape or inputs.shape:
+            Detector(Path(path), inputs, tuple(shape), device, precision)
+    except Error as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    _compile(*json.loads(sys.argv[1]))

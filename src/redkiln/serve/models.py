@@ -1,0 +1,221 @@
+"""The models folder, and the models that are loaded or on their way.
+
+Only `Loader.load` runs on other threads than the server's.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from redkiln.errors import CompileError, InputError, ModelError
+from redkiln.serve.detector import Detector, Inputs, Shape
+
+_MOST_LOADED = 8
+_MOST_WAITING = 8
+_RETRY_SECONDS = 30  # before a frame makes us try a failed load again
+_log = logging.getLogger("redkiln")
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@dataclass(eq=False)
+class Loaded:
+    """`detector` is None for a model that leaves the frame's size open."""
+
+    inputs: Inputs
+    detector: Detector | None
+    stamp: tuple[int, ...] | None
+    # A thread for each, so that a slow model keeps only its own clients waiting.
+    thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "redkiln-detect"))
+
+
+@dataclass(eq=False)
+class Load:
+    future: Future[Loaded]
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def result(self) -> Loaded | None:
+        return self.future.result() if self.future.done() and not self.future.exception() else None
+
+
+class Loader:
+    """Compiles in a process of its own: tracing kernels would hold the interpreter that serves the frames."""
+
+    def __init__(self, device: str, precision: str) -> None:
+        self._choices = device, precision
+        self._children: set[subprocess.Popen[bytes]] = set()
+        self._lock, self._closed = threading.Lock(), False
+
+    def load(self, path: Path, shape: Shape | None, data: memoryview | None) -> Loaded:
+        """`data` takes the file's place only once it has run."""
+        if data is None:
+            return self._load(path, shape)
+        staged = path.with_name(f".{secrets.token_hex(8)}.partial")
+        try:
+            with open(staged, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            loaded = self._load(staged, shape)
+            os.replace(staged, path)
+            return loaded
+        except OSError as error:
+            raise ModelError(f"{path} cannot be saved: {error.strerror}.") from None
+        except ModelError as error:
+            raise ModelError(str(error).replace(str(staged), path.name)) from None
+        finally:
+            with contextlib.suppress(OSError):
+                staged.unlink()
+
+    def _load(self, path: Path, shape: Shape | None) -> Loaded:
+        stamp = _stamp(path)
+        self._fill_cache(path, shape)
+        inputs = Inputs.of(path)
+        shape = shape or inputs.shape
+        return Loaded(inputs, Detector(path, inputs, shape, *self._choices) if shape else None, stamp)
+
+    def _fill_cache(self, path: Path, shape: Shape | None) -> None:
+        job = json.dumps([str(path), shape, *self._choices])
+        with tempfile.TemporaryFile() as log:
+            with self._lock:
+                if self._closed:
+                    raise CompileError("The server is stopping.")
+                command = [sys.executable, "-P", "-m", Detector.__module__, job]
+                child = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log, start_new_session=True)
+                self._children.add(child)
+            with child:
+                status = child.wait()
+            with self._lock:
+                self._children.discard(child)
+            if status:
+                log.seek(0)
+                said = log.read().decode(errors="replace").strip()[-2000:]
+                raise ModelError(said or f"The compiler ended with status {status}.")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for child in self._children:
+                child.kill()
+
+
+class Models:
+    """`notify` is called, on any thread, when a load has ended."""
+
+    def __init__(self, folder: Path, loader: Loader, notify: Callable[[], Any]) -> None:
+        self.folder, self._loader, self._notify = folder.absolute(), loader, notify
+        self._loads: OrderedDict[tuple[str, Shape | None], Load] = OrderedDict()
+        self._threads = ThreadPoolExecutor(_MOST_WAITING, "redkiln-load")
+        self._waiting: set[Future[Loaded]] = set()
+        self._outside: dict[str, Path] = {}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for left in self.folder.glob(".*.partial"):
+            with contextlib.suppress(OSError):
+                if left.stat().st_mtime < time.time() - 3600:
+                    left.unlink()
+
+    def adopt(self, path: Path) -> str:
+        """The name for a model that the operator has chosen, wherever it is. No request can spell it."""
+        self._outside[name := str(path.absolute())] = path.absolute()
+        return name
+
+    def _path(self, name: str) -> Path:
+        return self._outside.get(name) or self.folder / name
+
+    def only_name(self) -> str | None:
+        names = {path.name for path in self.folder.glob("[!.]*.onnx")} | {
+            name for name, _ in self._loads if self._is_there(name)
+        }
+        return names.pop() if len(names) == 1 else None
+
+    def _is_there(self, name: str) -> bool:
+        load = self._loads.get((name, None))
+        return bool(load and not load.future.done()) or os.path.isfile(self._path(name))
+
+    def ask_for(self, name: str) -> Load | None:
+        """None if there is no such model. One whose file has changed, or that failed, is loaded again."""
+        if not self._is_there(name):
+            return None
+        load = self._loads.get((name, None))
+        if load and (
+            not load.future.done() or (load.result and load.result.stamp == _stamp(self._path(name)))
+        ):
+            return load
+        return self._start(name, None)
+
+    def receive(self, name: str, data: memoryview) -> Load:
+        return self._start(name, None, data)
+
+    def for_frames(self, name: str, shape: Shape | None = None) -> Load:
+        load = self._loads.get((name, shape))
+        failed = load and load.future.done() and not load.result
+        if load is None or (failed and time.monotonic() > load.started + _RETRY_SECONDS):
+            return self._start(name, shape)
+        self._loads.move_to_end((name, shape))
+        return load
+
+    def _start(self, name: str, shape: Shape | None, data: memoryview | None = None) -> Load:
+        self._waiting = {future for future in self._waiting if not future.done()}
+        if len(self._waiting) >= _MOST_WAITING:
+            raise InputError(f"{_MOST_WAITING} models are being compiled already. Ask again later.")
+        before = self._loads.get((name, None))
+        load = Load(self._threads.submit(self._work, name, shape, data, before))
+        self._waiting.add(load.future)
+        for key in [key for key in self._loads if key[0] == name and shape in (None, key[1])]:
+            del self._loads[key]
+        self._loads[name, shape] = load
+        if len(self._loads) > _MOST_LOADED:
+            self._loads.popitem(last=False)
+        load.future.add_done_callback(lambda _: self._notify())
+        return load
+
+    def _work(self, name: str, shape: Shape | None, data: memoryview | None, before: Load | None) -> Loaded:
+        path, started = self._path(name), time.monotonic()
+        if data is not None and before:
+            before.future.exception()  # Several detectors of one Frigate send the same file at once.
+            if (
+                (loaded := before.result)
+                and loaded.stamp == _stamp(path)
+                and path.read_bytes() == data.tobytes()
+            ):
+                return loaded
+        _log.info("Loading %s", name)
+        try:
+            loaded = self._loader.load(path, shape, data)
+        except Exception as error:
+            _log.error("%s cannot be loaded: %s", name, error)
+            raise
+        _log.info("%s is ready after %.1f s", name, time.monotonic() - started)
+        return loaded
+
+    def recover(self, name: str, load: Load) -> None:
+        """After a failed transfer, the file that was there before serves again."""
+        if self._loads.get((name, None)) is load:
+            del self._loads[name, None]
+
+    def close(self) -> None:
+        self._loader.close()
+        self._threads.shutdown(cancel_futures=True)
+        for load in self._loads.values():
+            if not load.future.cancelled() and load.result:
+                load.result.thread.shutdown(cancel_futures=True)

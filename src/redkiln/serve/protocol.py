@@ -1,0 +1,96 @@
+"""Frigate's requests and our replies, as frames of bytes."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from redkiln.errors import InputError
+
+RESULT_SHAPE = 20, 6
+MOST_HEADER_BYTES = 64 << 10
+MOST_FRAME_BYTES = 256 << 20
+MOST_MODEL_BYTES = 2 << 30  # protobuf's own limit
+_TYPES = {name: np.dtype(name) for name in ("uint8", "int8", "float16", "float32")}
+
+
+@dataclass(frozen=True)
+class Handshake:
+    """Asks for the model `name`, or with `data` hands it over."""
+
+    name: str
+    data: memoryview | None = None
+
+    @property
+    def flag(self) -> str:
+        return "model_available" if self.data is None else "model_saved"
+
+
+@dataclass(frozen=True)
+class Detection:
+    tensor: np.ndarray
+    model_type: str
+
+
+class BadHandshake(InputError):
+    """Its reply has the form of a handshake's."""
+
+
+def parse(frames: Sequence[memoryview]) -> Handshake | Detection:
+    if not 1 <= len(frames) <= 2 or len(frames[0]) > MOST_HEADER_BYTES:
+        raise InputError(
+            f"A request is a header of at most {MOST_HEADER_BYTES:,} bytes, and at most one more frame."
+        )
+    try:
+        header = json.loads(bytes(frames[0]))
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        raise InputError("A request must start with a JSON object.")
+    if header.get("model_request"):
+        return Handshake(_name(header))
+    if header.get("model_data"):
+        if len(frames) < 2 or not len(frames[1]):
+            raise BadHandshake("The model's bytes must follow in a second frame.")
+        return Handshake(_name(header), frames[1])
+    return _detection(header, frames[1:])
+
+
+def _name(header: dict[str, Any]) -> str:
+    name = header.get("model_name")
+    is_plain = isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= 255
+    if not isinstance(name, str) or not is_plain or name[0] == "." or "/" in name or "\\" in name:
+        raise BadHandshake(f"model_name must be a file's name with no folder, not {name!a:.80}.")
+    return name
+
+
+def _detection(header: dict[str, Any], rest: Sequence[memoryview]) -> Detection:
+    shape, name, model_type = header.get("shape"), header.get("dtype"), header.get("model_type", "")
+    if not (isinstance(shape, list) and len(shape) == 4 and all(type(n) is int and n > 0 for n in shape)):
+        raise InputError(f"shape must be four positive numbers, not {shape!a:.80}.")
+    if not isinstance(name, str) or name not in _TYPES:
+        raise InputError(f"dtype must be one of {', '.join(_TYPES)}, not {name!a:.80}.")
+    if not isinstance(model_type, str):
+        raise InputError("model_type must be a string.")
+    size = math.prod(shape) * _TYPES[name].itemsize
+    if size > MOST_FRAME_BYTES:
+        raise InputError(f"A tensor may have at most {MOST_FRAME_BYTES:,} bytes.")
+    if not rest or len(rest[0]) != size:
+        raise InputError(f"A second frame must hold the {size:,} bytes of {name}{shape}.")
+    return Detection(np.frombuffer(rest[0], _TYPES[name]).reshape(shape), model_type)
+
+
+def handshake_reply(flag: str, error: str | None = None) -> list[bytes]:
+    reply: dict[str, Any] = dict.fromkeys([flag, "model_loaded"], error is None)
+    if error is not None:
+        reply |= {"model_available": False, "model_saved": False, "error": error}
+    return [json.dumps(reply).encode()]
+
+
+def error_reply(error: str) -> list[bytes]:
+    """To Frigate it is a result with no detections."""
+    header = {"shape": RESULT_SHAPE, "dtype": "float32", "error": error}
+    return [json.dumps(header).encode(), np.zeros(RESULT_SHAPE, np.float32).tobytes()]

@@ -1,0 +1,214 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import zmq
+from serve.frigate_client import SIZE, Client, detector, error_of, found, frame, serving
+
+import redkiln
+from redkiln.serve import models, protocol
+from redkiln.serve.server import Server
+
+LOADED = {"model_available": True, "model_loaded": True}
+SAVED = {"model_saved": True, "model_loaded": True}
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory, device):
+    folder = tmp_path_factory.mktemp("served") / "models"
+    with serving(folder, device=device) as server:
+        client = Client(server.endpoint)
+        assert client.request("a.onnx")["model_available"] is False
+        assert client.send("a.onnx", detector()) == SAVED
+        yield server.endpoint, folder
+
+
+@pytest.fixture
+def client(shared):
+    client = Client(shared[0])
+    assert client.request("a.onnx") == LOADED
+    return client
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Saves starting a compiler's process, where that is not what is tested."""
+    monkeypatch.setattr(models.Loader, "_fill_cache", lambda *_: None)
+
+
+def once_ready(client, tensor):
+    for _ in range(1200):
+        if not isinstance(result := client.detect(tensor), str):
+            return result.tolist()
+        assert "being compiled" in result
+        time.sleep(0.05)
+    raise TimeoutError
+
+
+def test_eight_clients_each_get_their_own_answers(shared):
+    def work(number):
+        client, score = Client(shared[0]), 0.5 + number / 16
+        assert client.request("a.onnx") == LOADED
+        return all(client.detect(frame(score)).tolist() == found(score=score) for _ in range(25))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_an_older_client_gets_the_only_model(shared):
+    assert Client(shared[0]).detect(frame()).tolist() == found()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["../x.onnx", "{}/x.onnx", "a/b", "a\\b", "..", ".hidden", "", "a\0b", "x" * 300, "\ud800", 7, None],
+)
+def test_a_name_cannot_leave_the_folder(client, shared, name):
+    folder = shared[1]
+    name = name.format(folder.parent) if isinstance(name, str) else name
+    for reply in (client.request(name), client.send(name, detector())):
+        assert not reply["model_loaded"] and "model_name" in reply["error"]
+    assert sorted(path.name for path in folder.parent.rglob("*")) == ["a.onnx", "models"]
+
+
+GOOD = {"shape": [1, 3, SIZE, SIZE], "dtype": "float32", "model_type": "yologeneric"}
+DATA = frame().tobytes()
+BAD_REQUESTS = {
+    "JSON object": [b"\xff{"],
+    "start with a JSON": [b"[" * 50_000],
+    "header of at most": [b" " * (protocol.MOST_HEADER_BYTES + 1)],
+    "one more frame": [GOOD, DATA, DATA],
+    "second frame must hold": [GOOD, DATA[1:]],
+    "3,072 bytes": [GOOD],
+    "four positive": [GOOD | {"shape": [1, 3, -16, -16]}, DATA],
+    "may have at most": [GOOD | {"shape": [10**30] * 4}, DATA],
+    "dtype must": [GOOD | {"dtype": "object"}, DATA],
+    "input_tensor": [GOOD | {"shape": [1, SIZE, SIZE, 3]}, DATA],
+    "input_dtype": [GOOD | {"dtype": "uint8"}, DATA[::4]],
+    "is unknown": [GOOD | {"model_type": "ssd"}, DATA],
+    "Correct model_type": [GOOD | {"model_type": "rfdetr"}, DATA],
+    "must follow": [{"model_data": True, "model_name": "a.onnx"}],
+}
+
+
+@pytest.mark.parametrize("words", BAD_REQUESTS)
+def test_a_bad_request_gets_an_error_and_the_next_is_served(client, words):
+    assert words in error_of(client.ask(*BAD_REQUESTS[words]))
+    assert client.detect(frame()).tolist() == found()
+
+
+def test_a_bad_model_does_not_replace_the_good_one(client, shared):
+    reply = client.send("a.onnx", detector()[:100])
+    assert not reply["model_saved"] and "a.onnx: it is truncated" in reply["error"]
+    assert [path.read_bytes() for path in shared[1].iterdir()] == [detector()]
+    assert once_ready(client, frame()) == found()
+
+
+def test_clients_keep_their_own_models_and_a_changed_file_is_noticed(tmp_path, in_process):
+    with serving(tmp_path) as server:
+        one, two = Client(server.endpoint), Client(server.endpoint)
+        assert one.send("a.onnx", detector(1)) == two.send("b.onnx", detector(2)) == SAVED
+        assert (one.detect(frame()).tolist(), two.detect(frame()).tolist()) == (found(1), found(2))
+        # As after a restart: silence makes Frigate name its model again.
+        with pytest.raises(zmq.Again):
+            Client(server.endpoint, seconds=0.2).detect(frame())
+        assert "--model" in Client(server.endpoint).detect(frame())
+        (tmp_path / "a.onnx").write_bytes(detector(0))
+        assert one.request("a.onnx") == LOADED
+        assert one.detect(frame()).tolist() == found(0)
+
+
+def test_a_damaged_file_is_asked_for_again(tmp_path, in_process):
+    (tmp_path / "a.onnx").write_bytes(b"cut")
+    with serving(tmp_path) as server:
+        client = Client(server.endpoint)
+        assert client.request("a.onnx")["model_available"] is False
+        assert client.send("a.onnx", detector()) == SAVED
+
+
+def test_refresh_asks_for_the_file_but_loads_it_only_if_it_differs(tmp_path, monkeypatch):
+    loads = []
+    monkeypatch.setattr(models.Loader, "_fill_cache", lambda *arguments: loads.append(arguments))
+    with serving(tmp_path, refresh=True) as server:
+        client = Client(server.endpoint)
+        for label in (1, 1, 2):
+            assert client.request("a.onnx")["model_available"] is False
+            assert client.send("a.onnx", detector(label)) == SAVED
+            assert client.detect(frame()).tolist() == found(label)
+    assert len(loads) == 2
+
+
+def test_a_slow_model_ends_up_served_and_stalls_nobody(tmp_path, monkeypatch):
+    gate = threading.Event()
+    monkeypatch.setattr(
+        models.Loader, "_fill_cache", lambda _, path, shape: path.name == "a.onnx" or gate.wait(60)
+    )
+    (tmp_path / "a.onnx").write_bytes(detector())
+    with serving(tmp_path, handshake_seconds=0.1) as server:
+        quick, slow = Client(server.endpoint), Client(server.endpoint)
+        assert quick.request("a.onnx") == LOADED
+        assert slow.send("slow.onnx", detector(2)) == SAVED
+        assert once_ready(quick, frame()) == found()
+        assert slow.request("slow.onnx") == LOADED
+        assert "being compiled" in slow.detect(frame())
+        gate.set()
+        assert once_ready(slow, frame()) == found(2)
+
+
+def test_a_model_with_open_sizes_is_compiled_for_the_frames(tmp_path, in_process):
+    (tmp_path / "own.onnx").write_bytes(detector(declared=["n", 3, "h", "w"]))
+    with serving(tmp_path / "models", model=tmp_path / "own.onnx") as server:
+        for size in (16, 32):
+            assert once_ready(Client(server.endpoint), frame(size=size)) == found(size=size)
+
+
+def test_an_endpoint_that_is_taken_is_left_alone(tmp_path):
+    (tmp_path / "file").write_text("mine")
+    with zmq.Context() as context, context.socket(zmq.REP) as other:
+        other.bind(f"ipc://{tmp_path}/socket")
+        for name, words in (
+            ("file", "not a socket"),
+            ("socket", "Another server"),
+            ("x" * 200, "Cannot listen"),
+        ):
+            with pytest.raises(redkiln.Error, match=words):
+                Server(f"ipc://{tmp_path}/{name}", tmp_path)
+    assert (tmp_path / "file").read_text() == "mine"
+
+
+@pytest.mark.ci
+def test_the_command_serves_and_stops_on_sigterm_during_a_compile(tmp_path):
+    endpoint, folder = f"ipc://{tmp_path}/s", tmp_path / "models"
+    command = [
+        sys.executable,
+        "-m",
+        "redkiln",
+        "serve",
+        "--endpoint",
+        endpoint,
+        "--models",
+        folder,
+        "--device",
+        "cpu",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert endpoint in process.stdout.readline()
+            client = Client(endpoint)
+            assert client.send("a.onnx", detector()) == SAVED
+            assert client.detect(frame().astype(np.float16)).tolist() == found()
+            client.socket.send_multipart([b'{"model_data": true, "model_name": "b.onnx"}', detector(2)])
+            while "Loading b.onnx" not in process.stderr.readline():
+                assert process.poll() is None
+        finally:
+            process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 0
+        assert "Traceback" not in process.stderr.read()
+    assert not (tmp_path / "s").exists()
+    assert not [name for name in os.listdir(folder) if name.endswith(".partial")]
