@@ -35,8 +35,12 @@ def test_a_gpu_runs_each_candidate_as_a_chain_with_copies_of_the_weights(kind, t
 def _idle(trial):
     """The same, but for writing elsewhere than to the output."""
     (output,) = (name for name, buffer in trial["buffers"].items() if buffer["written"])
-    arguments = [["own", 0] if x == [output, 0] else x for x in trial["arguments"]]
-    return {"arguments": arguments, "buffers": trial["buffers"] | {"own": trial["buffers"][output]}}
+    (launch,) = trial["launches"]
+    arguments = [["own", 0] if x == [output, 0] else x for x in launch["arguments"]]
+    return {
+        "launches": [launch | {"arguments": arguments}],
+        "buffers": trial["buffers"] | {"own": trial["buffers"][output]},
+    }
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(dtypes.F32, 2e-4), (dtypes.F16, 5e-3), (dtypes.BF16, 4e-2)])

@@ -16,6 +16,7 @@ class Options:
     precision: str = "model"
     backend: str = "llvm"
     keep_fp32: tuple[str, ...] = ()
+    atomics: bool = False
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS:

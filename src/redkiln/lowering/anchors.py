@@ -14,6 +14,7 @@ from redkiln.lowering import ordering
 from redkiln.lowering.evaluator import Evaluator
 from redkiln.lowering.fusion import Group, is_inline
 from redkiln.lowering.layout import Layouts, is_depthwise
+from redkiln.lowering.partial_sums import LinearEpilogue, is_linear
 from redkiln.lowering.ports import Epilogue, Logits, Prologue, Reductions, Weight, reduction
 from redkiln.lowering.precision import Precision
 from redkiln.lowering.storage import Storage
@@ -41,6 +42,7 @@ class Job:
     context: Context
     layouts: Layouts
     precision: Precision
+    atomics: bool = False
 
     def template(self) -> Template[Any]:
         anchor = self.group.anchor
@@ -59,7 +61,8 @@ class Job:
         return self.operand(node)
 
     def result(self) -> Epilogue:
-        return Epilogue(self.evaluator, self.group, self.stores)
+        may_add = self.atomics and self.group.anchor.op in (DOT, CONV) and is_linear(self.group, self.stores)
+        return (LinearEpilogue if may_add else Epilogue)(self.evaluator, self.group, self.stores)
 
     def order(self) -> tuple[int, ...]:
         """The domain's axes in the order in which they are best visited."""

@@ -36,6 +36,7 @@ class Arguments:
         self._checks, self._small = checks, small
         self._arrays: dict[Any, k.Array] = {}
         self.recipes: dict[int, Recipe] = {}  # by the parameter's place
+        self.prefills: dict[int, float] = {}  # likewise
 
     def _array(
         self, key: Any, dtype: DType, recipe: Recipe, alignment: int = 256, constant: bool = False
@@ -68,6 +69,12 @@ class Arguments:
         return self._array(
             ("out", number), storage.dtype, lambda use: use.stores[number][1].pointer, storage.alignment
         )
+
+    def sums(self, number: int, storage: Storage) -> k.Array:
+        """A store to which the kernel adds."""
+        if ("out", number) not in self._arrays:
+            self.prefills[len(current().kernel.parameters)] = 0.0
+        return self.store(number, storage)
 
     def workspace(self, dtype: DType, count: Dim, zeroed: bool) -> k.Array:
         kind = "zeroed" if zeroed else "scratch"

@@ -192,7 +192,7 @@ def _encode_launch(launch: model.Launch) -> dict[str, Any]:
         "config": _plain(launch.config),
         "flops": to_json(launch.flops),
         "traffic": to_json(launch.traffic),
-    }
+    } | ({"prefills": _plain(launch.prefills)} if launch.prefills else {})
 
 
 def encode_plan(plan: model.Plan, put: Put) -> dict[str, Any]:
@@ -251,6 +251,7 @@ class _Decoder:
             _frozen(_as(dict, data["config"])),
             self.dim(data["flops"]),
             self.dim(data["traffic"]),
+            tuple((_as(int, place), _as(float, value)) for place, value in data.get("prefills", ())),
         )
 
     def steps(self, data: Any) -> tuple[model.Step, ...]:

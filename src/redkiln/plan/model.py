@@ -104,6 +104,8 @@ class Launch:
     config: Mapping[str, Any] = field(default_factory=dict)
     flops: Dim = 0
     traffic: Dim = 0  # the fewest bytes that it has to move
+    # Arguments to which it adds, and the value that must fill them first. An earlier launch sees to that.
+    prefills: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True)

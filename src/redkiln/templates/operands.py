@@ -79,6 +79,12 @@ class Operand(Tensor):
 class Result(Tensor):
     """Where a template's values go."""
 
+    can_be_summed = False
+
+    def summed(self, part: Dim) -> Result:
+        """If `can_be_summed`: where one part of each value goes, to be added to the others atomically."""
+        raise NotImplementedError
+
     @abstractmethod
     def prefetch(self, site: Site) -> None:
         """Start the loads that `store` will need at `site`, so that other work hides their latency."""
@@ -128,6 +134,10 @@ class OperandView(Operand):
 class ResultView(Result):
     def __init__(self, inner: Result, shape: Shape, locate: Callable[..., Shape]) -> None:
         self.inner, self.shape, self.locate, self.dtype = inner, shape, locate, inner.dtype
+        self.can_be_summed = inner.can_be_summed
+
+    def summed(self, part: Dim) -> Result:
+        return ResultView(self.inner.summed(part), self.shape, self.locate)
 
     def offsets(self, index: Shape) -> list[Dim]:
         return self.inner.offsets(self.locate(*index))

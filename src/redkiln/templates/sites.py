@@ -122,6 +122,12 @@ def read(array: k.Array, offset: Dim, site: Site) -> k.Value:
     return k.pack([array.load(position, 1, mask) for position, mask in _elements(offset, site)])
 
 
+def add_atomically(array: k.Array, offset: Dim, value: k.Value, site: Site) -> None:
+    elements = k.splat(value.to(array.dtype), site.width)
+    for element, (position, mask) in zip(elements, _elements(offset, site), strict=True):
+        array.atomic("add", position, element, mask)
+
+
 def write(array: k.Array, offset: Dim, value: k.Value, site: Site) -> None:
     value = k.splat(value.to(array.dtype), site.width)
     if (start := _wide_start(offset, site)) is not None:

@@ -8,16 +8,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from redkiln import dtypes, settings
 from redkiln.errors import DeviceError
 from redkiln.graph.ir import CONSTANT
 from redkiln.lowering.lower import Lowering, Variant
 from redkiln.tuning.processes import Child, Failure, Forked, Spawned
-from redkiln.tuning.trials import make_trial
-
-Trial = dict[str, Any]
+from redkiln.tuning.trials import Trial, make_trial
 
 _BUILD_PATIENCE = 180.0  # seconds, also for the first run of a kernel
 _RUN_PATIENCE = 10.0  # and on top of it, a multiple of what the untuned kernel took
@@ -87,7 +85,7 @@ class Bench:
                 timer.ask(["open"], _BUILD_PATIENCE)
             except Failure as failure:
                 raise DeviceError(f"the tuner's own process cannot use {self._device}: {failure}") from None
-            name = reference["binary"]["code"]
+            name = reference["launches"][-1]["binary"]["code"]
             try:
                 timer.ask(["load", reference, trial], _BUILD_PATIENCE)
                 with self._turn:

@@ -53,8 +53,10 @@ class Choices:
     def __call__(self, template: Template[Any]) -> Any:
         configs, problem = template.configs(), template.problem
         if problem in self.configs:
-            if (rank := rank_of(self.configs[problem], configs)) is not None:
-                return configs[rank]
+            # Where this kernel may not use atomics, the same config without them is the next best.
+            for text in (self.configs[problem], self.configs[problem].replace("atomic=1", "atomic=0")):
+                if (rank := rank_of(text, configs)) is not None:
+                    return configs[rank]
             _note_once(
                 f"The tuned config {self.configs[problem]} is not valid for this kernel of `{problem}`, so "
                 "the cost model chooses. Tune again to replace it."

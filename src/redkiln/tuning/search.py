@@ -10,10 +10,11 @@ from concurrent import futures
 from typing import NamedTuple, Protocol
 
 from redkiln.lowering.lower import Lowering, Variant
-from redkiln.tuning.bench import Bench, Trial
+from redkiln.tuning.bench import Bench
 from redkiln.tuning.configs import Explorer, rank_of, to_text
 from redkiln.tuning.options import Tuning
 from redkiln.tuning.processes import Failure
+from redkiln.tuning.trials import Trial
 
 _AHEAD = 24  # candidates of one problem that are built before any of them is timed
 _FINALISTS = 3

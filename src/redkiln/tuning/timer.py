@@ -5,6 +5,7 @@ each waiting for the one before. Each launch has weights of its own, which on a 
 the caches first, as far as the rest of the model would push them.
 """
 
+import itertools
 import os
 import sys
 from functools import cached_property
@@ -25,6 +26,7 @@ Trial = dict[str, Any]
 _MOST_LAUNCHES = 48
 _CHAIN_SECONDS = {True: 500e-6, False: 2e-3}  # on a GPU, and on the host
 _REPEATS = 7
+_MOST_FUNCTIONS = 64
 _MOST_SECONDS = 0.1  # of repeats, for one candidate
 _MOST_BYTES = 128 << 20  # of copies of a weight, and of memory that is written to empty the caches
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 2e-4, "float64": 1e-10}
@@ -73,16 +75,21 @@ class Subject:
             if b["read"]
         }
         self._expected: dict[str, np.ndarray] = {}
+        self._actual: dict[str, np.ndarray] = {}
         self._launches = 0
         self.load(reference)
 
-    def load(self, trial: Trial) -> Function:
+    def load(self, trial: Trial) -> list[Function]:
         """A driver may compile here, which takes long but leaves the device free."""
-        name = trial["binary"]["code"]
-        if name not in self._functions:
-            binary = codec.decode_binary(trial["binary"], lambda path: Path(path).read_bytes())
-            self._functions[name] = self.device._load([binary])[0]
-        return self._functions[name]
+        binaries = [launch["binary"] for launch in trial["launches"]]
+        for data in binaries:
+            if data["code"] not in self._functions:
+                binary = codec.decode_binary(data, lambda path: Path(path).read_bytes())
+                self._functions[data["code"]] = self.device._load([binary])[0]
+        for name in list(self._functions)[:-_MOST_FUNCTIONS]:
+            if all(data["code"] != name for data in binaries):
+                del self._functions[name]
+        return [self._functions[data["code"]] for data in binaries]
 
     def _place(self, name: str, buffer: dict[str, Any]) -> list[Span]:
         size, role = buffer["size"], buffer["role"]
@@ -108,15 +115,14 @@ class Subject:
 
     def _chain(self, trial: Trial, count: int) -> Replay:
         places = {name: self._place(name, buffer) for name, buffer in trial["buffers"].items()}
-        function, items = self.load(trial), list[Item]()
-        for turn in range(count):
+        steps, items = list(zip(self.load(trial), trial["launches"], strict=True)), list[Item]()
+        for turn, (function, launch) in itertools.product(range(count), steps):
             arguments = [
                 places[x[0]][turn % len(places[x[0]])].at(x[1]) if isinstance(x, list) else x
-                for x in trial["arguments"]
+                for x in launch["arguments"]
             ]
-            items.append(
-                Item(Call(function, tuple(trial["grid"]), arguments), (len(items) - 1,) * bool(items))
-            )
+            call = Call(function, tuple(launch["grid"]), arguments)
+            items.append(Item(call, (len(items) - 1,) if items else ()))
         return Replay(self._driver, items)
 
     def _measure(self, chain: Replay, repeats: int, warm_ups: int) -> float:

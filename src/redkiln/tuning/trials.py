@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,10 +12,13 @@ from redkiln.lowering.lower import Variant
 from redkiln.plan import Buffer, Pointer, codec
 from redkiln.plan.packing import pack
 
+Trial: TypeAlias = dict[str, Any]
 
-def make_trial(variant: Variant, rank: int, backend: str, folder: Path) -> dict[str, Any]:
+
+def make_trial(variant: Variant, rank: int, backend: str, folder: Path) -> Trial:
     """Plain data for `timer`. Code and weights go into `folder`."""
     lowering = variant.lowering
+    example, buffers = lowering.graph.env.example, dict[str, Any]()
 
     def put(name: str, data: Any) -> str:
         path = folder / hashlib.sha256(name.encode()).hexdigest()
@@ -31,29 +34,34 @@ def make_trial(variant: Variant, rank: int, backend: str, folder: Path) -> dict[
 
         return put(f"{buffer.name} {buffer.packing}", data)
 
-    kernel, launch = lowering.alone(variant.group, variant.configs[rank])
-    (binary,) = compile_kernels([kernel], lowering.target, backend)
-    example, buffers, arguments = lowering.graph.env.example, dict[str, Any](), list[Any]()
-    for argument, parameter, access in zip(launch.arguments, kernel.parameters, binary.access, strict=True):
-        if not isinstance(argument, Pointer):
-            arguments.append(argument if isinstance(argument, float) else example(argument))
-            continue
-        assert parameter.memory is not None
-        buffer = lowering.buffers.all[argument.buffer]
-        # A name that is the same for all candidates, if the content is.
-        name, role = f"tensor {argument.buffer}", "tensor"
+    def place(pointer: Pointer, dtype: np.dtype, access: str) -> list[Any]:
+        """Its name is the same for all candidates, if its content is."""
+        buffer = lowering.buffers.all[pointer.buffer]
+        name, role = f"tensor {pointer.buffer}", "tensor"
         if buffer.kind == "weight":
             name, role = packed(buffer), "weight"
-        elif buffer.kind in ("zeroed", "status") or buffer.name == "workspace":
+        elif buffer.kind in ("zeroed", "status") or pointer.buffer >= first_own:
             name, role = f"own {len(buffers)}", buffer.kind
-        dtype = kernel.memories[parameter.memory].dtype.name
-        entry = buffers.setdefault(name, {"role": role, "size": example(buffer.size), "dtype": dtype})
+        entry = buffers.setdefault(name, {"role": role, "size": example(buffer.size), "dtype": dtype.name})
         entry["read"] = entry.get("read") or "read" in access
         entry["written"] = entry.get("written") or "write" in access
-        arguments.append([name, example(argument.offset)])
-    return {
-        "binary": codec.encode_binary(binary, "", put),
-        "grid": [example(extent) for extent in launch.grid],
-        "arguments": arguments,
-        "buffers": buffers,
-    }
+        return [name, example(pointer.offset)]
+
+    first_own, launches = len(lowering.buffers.all), []
+    steps = lowering.alone(variant.group, variant.configs[rank])
+    binaries = compile_kernels([kernel for kernel, _ in steps], lowering.target, backend)
+    for (kernel, launch), binary in zip(steps, binaries, strict=True):
+        arguments: list[Any] = []
+        for argument, parameter, access in zip(
+            launch.arguments, kernel.parameters, binary.access, strict=True
+        ):
+            if isinstance(argument, Pointer):
+                assert parameter.memory is not None
+                arguments.append(place(argument, kernel.memories[parameter.memory].dtype, access))
+            else:
+                arguments.append(argument if isinstance(argument, float) else example(argument))
+        grid = [example(extent) for extent in launch.grid]
+        launches.append(
+            {"binary": codec.encode_binary(binary, "", put), "grid": grid, "arguments": arguments}
+        )
+    return {"launches": launches, "buffers": buffers}

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from redkiln.errors import InputError
+from redkiln.plan import Plan
 from redkiln.runtime.drivers.operations import Fill
 from redkiln.runtime.errors import DriverError, OutOfMemoryError
 from redkiln.runtime.program.walk import Walk
 
 _POISON = 0xA5
+_ROUNDING = 1e-2
 
 
 class Trust:
@@ -64,6 +68,24 @@ def find_fault(new_walk: Callable[[], Walk]) -> str | None:
         return f"failed ({error})"
     direct = _outcome(new_walk(), graphs=False)
     # Kernels that use atomics may differ from themselves, which says nothing about the driver.
-    if replayed != direct and direct == _outcome(new_walk(), graphs=False):
-        return "gave other results than direct launches"
+    if replayed != direct and direct == _outcome(walk := new_walk(), graphs=False):
+        return (
+            None
+            if _differ_by_rounding(walk.plan, replayed, direct)
+            else "gave other results than direct launches"
+        )
     return None
+
+
+def _differ_by_rounding(plan: Plan, first: object, second: object) -> bool:
+    """Atomic sums may come in one order in a graph, and always in another without."""
+    if not (isinstance(first, list) and isinstance(second, list) and any(x.prefills for x in plan.launches)):
+        return False
+    for tensor, *pair in zip(plan.outputs, first, second, strict=True):
+        a, b = (
+            np.nan_to_num(np.frombuffer(data, tensor.dtype).astype(np.float64), posinf=0, neginf=0)
+            for data in pair
+        )
+        if np.linalg.norm(a - b) > _ROUNDING * np.linalg.norm(b):
+            return False
+    return True
