@@ -56,11 +56,6 @@ class Tensor:
         return np.abs(value[np.isfinite(value)]).max(initial=0)
 
 
-def _declare(tensor):
-    dims = [d if isinstance(d, int) else "n" + "_".join(map(str, d)) for d in tensor.dims]
-    return helper.make_tensor_value_info(tensor.name, helper.np_dtype_to_tensor_dtype(tensor.dtype), dims)
-
-
 @dataclass
 class Case:
     """`case.Relu(x)` adds a node. An operand that is no Tensor is a constant; a float takes the first's type."""
@@ -171,13 +166,20 @@ class Case:
             if tensor.drift(feed) > is_float * min(200 * self.epsilon, 0.1) * (largest + 0.01):
                 raise Refused
 
+    def _declare(self, tensor):
+        """Exporters also leave sizes open that never change, and that must agree with a weight's."""
+        chance = random.Random(f"{self.seed} {tensor.name}")
+        dims = [d if isinstance(d, int) else "n" + "_".join(map(str, d)) for d in tensor.dims]
+        dims = [None if self.seed % 5 == 0 and chance.random() < 0.4 else d for d in dims]
+        return helper.make_tensor_value_info(tensor.name, helper.np_dtype_to_tensor_dtype(tensor.dtype), dims)
+
     def _model(self, nodes, outputs):
         made = {name for node in nodes for name in node.output}
         used = [name for node in nodes for name in node.input] + [output.name for output in outputs]
         sources = [self.tensors[name] for name in dict.fromkeys(used) if name and name not in made]
         inputs = [x for x in sources if x.name not in self.constants]
         weights = [numpy_helper.from_array(x.values[0][0], x.name) for x in sources if x not in inputs]
-        graph = helper.make_graph(nodes, "case", list(map(_declare, inputs)), outputs, weights)
+        graph = helper.make_graph(nodes, "case", list(map(self._declare, inputs)), outputs, weights)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=9), inputs
 
     def live_nodes(self):

@@ -198,6 +198,16 @@ def gather_elements(c, x):
 
 
 @step(1)
+def compress(c, x):
+    """Only the run itself finds the result's size."""
+    axis = some_axis(c, x)
+    wanted = c.input([x.dims[axis]], bool)
+    if c.random.random() < 0.5:
+        return c.Compress(x, wanted, axis=axis)
+    return c.Gather(x, c.Squeeze(c.NonZero(wanted, wild=True), ints(0), wild=True), axis=axis)
+
+
+@step(1)
 def triangle(c, x):
     return c.Trilu(x, np.int64(c.random.randint(-1, 2)), upper=c.random.randint(0, 1))
 

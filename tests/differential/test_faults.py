@@ -25,3 +25,12 @@ def test_siblings_that_gate_each_other_keep_their_own_gates(device):
 def test_very_many_tiny_products_find_a_config(target):
     m = Model()
     check(m.proto(m.MatMul(m.input(2600, 3, 2), m.input(2600, 2, 1))), m.feed, f"sim:{target}")
+
+
+@pytest.mark.parametrize("weighted", ["product", "batched product", "convolution"])
+def test_an_open_depth_meets_a_weight(device, weighted):
+    m = Model()
+    x = m.input(2, 8, 5, 8, declared=["n", "c", "h", "w"])
+    batch = (2, 8) if weighted == "batched product" else ()
+    y = m.conv(x, 8, 24, 1) if weighted == "convolution" else m.MatMul(x, m.noise(*batch, 8, 24))
+    check(m.proto(y), m.feed, device)

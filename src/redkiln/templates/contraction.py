@@ -23,8 +23,9 @@ class Contraction:
 
     @property
     def sizes(self) -> Shape:
-        """g, m, n and k."""
-        return (*self.result.shape, self.a.shape[2])
+        """g, m, n and k. Where `a` leaves a size open that a weight fixes, the packing needs the weight's."""
+        (g, n, k), m = self.b.shape, self.result.shape[1]
+        return g, m, n, k if isinstance(k, int) else self.a.shape[2]
 
     def packed_b(self, packing: Packing = (), shape: Shape | None = None) -> Operand | None:
         return self.weight.packed(self.packing + packing, shape or self.b.shape)
