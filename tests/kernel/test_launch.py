@@ -277,7 +277,7 @@ def test_a_failure_among_many_direct_launches_is_found_and_memory_is_let_go(fake
         put.launch(1, bad if i == 300 else good, 9 if i == 300 else 0, i)
     add.launch(1, bad, good, later, block_size=1)
     assert good.numpy()[0] == 1499
-    with pytest.raises(BoundsError, match="(?s)index 9.*skipped: add"):
+    with pytest.raises(BoundsError, match=r"(?s)index 9.*skipped: add"):
         later.numpy()
     for buffer in (bad, later, good):
         buffer.close()

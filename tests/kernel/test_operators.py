@@ -85,7 +85,12 @@ def test_an_omitted_input_is_none(device, inputs):
 
 
 def test_it_sees_declared_types_and_row_major_order_among_narrowed_convolutions(device):
-    text = "(float[1, 8, 3, 5] x) => (float[1, 8, 3, 5] y) { a = Conv(x, w) b = my.Shift(a) c = my.Shift(b) y = Conv(c, w) }"
+    text = """(float[1, 8, 3, 5] x) => (float[1, 8, 3, 5] y) {
+        a = Conv(x, w)
+        b = my.Shift(a)
+        c = my.Shift(b)
+        y = Conv(c, w)
+    }"""
     x, w = rng.integers(-3, 3, (1, 8, 3, 5)).astype(F32), rng.integers(-2, 2, (8, 8, 1, 1)).astype(F32)
     program = redkiln.compile(model(text, w=w), device, precision="fp16", operators=[SHIFT])
     expected = w[..., 0, 0] @ (w[..., 0, 0] @ x.reshape(8, 15) + 2)

@@ -127,7 +127,7 @@ def test_the_simulators_findings_taint():
     first, second = buffers(device, 2)
     double.launch(1, device.allocate(8, F32), first)
     double.launch(1, first, second)
-    with pytest.raises(redkiln.Error, match="(?s)unwritten.*skipped: double"):
+    with pytest.raises(redkiln.Error, match=r"(?s)unwritten.*skipped: double"):
         second.numpy()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from redkiln import settings
+from redkiln.backends import default_backend
 from redkiln.compiler.options import Options, names
 from redkiln.compiler.planner import Planner
 from redkiln.compiler.shapes import checked_shapes, request_for, require_all
@@ -73,14 +74,17 @@ def build(
     operators: Iterable[CustomOperator] = (),
 ) -> Bundle:
     """Compile `model` for each of `targets`, with no device. `shapes` must fix all open dimensions."""
-    options = _options(precision, backend, keep_fp32)
     chosen = {target.name: target for target in map(get_target, names(targets))}
+    keep_fp32 = names(keep_fp32)
+    options = {name: _options(precision, backend, keep_fp32, target) for name, target in chosen.items()}
     if not chosen:
         raise InputError("there is no target to build for. Name at least one, such as gfx1100 or cpu.")
     source = Source(model, operators)
     fixed = checked_shapes(source.signature, shapes)
     require_all(source.signature, fixed)
-    return Bundle(source.signature, tuple(Planner(source, options, t).plan(fixed) for t in chosen.values()))
+    return Bundle(
+        source.signature, tuple(Planner(source, options[t.name], t).plan(fixed) for t in chosen.values())
+    )
 
 
 def planner_for(
@@ -92,12 +96,13 @@ def planner_for(
     operators: Iterable[CustomOperator] = (),
     tune: str | Tuning = "off",
 ) -> Planner:
-    options, tuning = _options(precision, backend, keep_fp32), tuning_for(tune)
+    options, tuning = _options(precision, backend, keep_fp32, target_of(device)), tuning_for(tune)
     return Planner(Source(model, operators), options, target_of(device), device, tuning)
 
 
-def _options(precision: str, backend: str | None, keep_fp32: Iterable[str]) -> Options:
-    return Options(precision, backend or settings.BACKEND.get(), tuple(sorted(names(keep_fp32))))
+def _options(precision: str, backend: str | None, keep_fp32: Iterable[str], target: Target) -> Options:
+    kept = tuple(sorted(names(keep_fp32)))
+    return Options(precision, backend or default_backend(target), kept, settings.MLIR_ENABLE_SPLITK.get())
 
 
 def target_of(device: Device) -> Target:

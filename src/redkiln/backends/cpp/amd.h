@@ -56,9 +56,15 @@ INLINE u32 shuffle_word(u32 word, int lane) { return __builtin_amdgcn_ds_bpermut
 
 //== shuffle_xor_word
 template <int MASK> INLINE u32 shuffle_xor_word(u32 word) {
+#if defined(__GFX10__) || defined(__GFX11__) || defined(__GFX12__)
+  constexpr u32 FLIPS = 0x11111111u * (MASK & 15);
+  if constexpr (MASK < 16) return __builtin_amdgcn_mov_dpp(int(word), 0x160 + MASK, 15, 15, true);
+  else return __builtin_amdgcn_permlanex16(word, word, 0x76543210 ^ FLIPS, 0xfedcba98 ^ FLIPS, false, true);
+#else
   if constexpr (MASK < 4) return __builtin_amdgcn_mov_dpp(int(word), 0xe4 ^ 0x55 * MASK, 15, 15, true);
   else if constexpr (MASK < 32) return __builtin_amdgcn_ds_swizzle(word, MASK << 10 | 31);
   else return shuffle_word(word, threadIdx.x % 64 ^ MASK);
+#endif
 }
 
 //== ballot
