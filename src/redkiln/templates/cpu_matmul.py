@@ -45,19 +45,22 @@ class CpuMatmul(Template[CpuMatmulConfig]):
         )
         self.columns = self.vectors * self.lanes
         panels = ceildiv(n, self.columns)
+        # 8-bit weights stay so, in pairs along k: one instruction multiplies two 16-bit pairs and adds them.
+        self.group = 2 if contraction.dtype == dtypes.I8 and contraction.packed_b() else 1
+        steps = ceildiv(depth, self.group)
         packing = (
-            ("pad", (0, panels * self.columns - n, 0)),
-            ("reshape", (g, panels, self.columns, depth)),
-            ("transpose", (0, 1, 3, 2)),
-            ("convert", self.dtype.name),
+            ("pad", (0, panels * self.columns - n, steps * self.group - depth)),
+            ("reshape", (g, panels, self.columns, steps, self.group)),
+            ("transpose", (0, 1, 3, 2, 4)),
+            ("convert", (self.dtype if self.group == 1 else contraction.dtype).name),
         )
-        self.packed = contraction.packed_b(packing, (g, panels, depth, self.columns))
+        self.packed = contraction.packed_b(packing, (g, panels, steps, self.columns * self.group))
 
     def configs(self) -> list[CpuMatmulConfig]:
         g, m, n, depth = (max(self.example(size), 1) for size in self.sizes)
-        size, threads = self.dtype.itemsize, self.target.compute_units
+        size, threads = self.dtype.itemsize // self.group, self.target.compute_units
         parts = -(-depth // max(_PANEL_BYTES // (self.columns * size), 128))
-        tile_k = -(-depth // (parts * self.lanes)) * self.lanes
+        tile_k = -(-depth // (parts * self.lanes * self.group)) * self.lanes * self.group
         if not isinstance(self.sizes[3], int):
             tile_k = max(tile_k, 128)
 
@@ -112,7 +115,7 @@ class CpuMatmul(Template[CpuMatmulConfig]):
         a_pitch, pitch = (
             ((extent // 16) | 1) * 16 + 32 * bool(extent % 16) for extent in (config.tile_k, config.tile_n)
         )
-        a = k.shared(self.dtype, config.tile_m * a_pitch)
+        a = k.shared(self.dtype if self.group == 1 else dtypes.I16, config.tile_m * a_pitch)
         b = None if self.packed else k.shared(self.dtype, config.tile_k * self.columns)
         sums = k.shared(self.dtype, config.tile_m * pitch)
         parts = symbolic.maximum(ceildiv(depth, config.tile_k), 1)
@@ -129,8 +132,8 @@ class CpuMatmul(Template[CpuMatmulConfig]):
                         strip * config.rows * pitch + panel * self.columns,
                         pitch,
                         k.below(0, part),
-                        length,
-                        lambda i, step: a.load((strip * config.rows + i) * a_pitch + step),  # noqa: B023
+                        ceildiv(length, self.group),
+                        lambda i, step: a.load((strip * config.rows + i) * a_pitch + step * self.group, self.group),  # noqa: B023
                         lambda step, j: self._b(b, batch, column // self.columns + panel, start, step, j),  # noqa: B023
                     )
         self._finish(config, sums, pitch, batch, row, column)
@@ -141,9 +144,8 @@ class CpuMatmul(Template[CpuMatmulConfig]):
         if scratch is not None:
             return scratch.load(step * self.columns + vector * self.lanes, self.lanes)
         assert self.packed is not None
-        return self.packed.load(
-            Site((batch, panel, start + step, vector * self.lanes + lane(self.lanes)), self.lanes)
-        )
+        width = self.lanes * self.group
+        return self.packed.load(Site((batch, panel, start // self.group + step, vector * width + lane(width)), width))
 
     @k.function
     def _finish(

@@ -52,7 +52,8 @@ class RegisterTile:
         for step in k.steps(depth, unroll=1 if len(places) > 12 else 2):
             line = [b(step, vector) for vector in range(self.vectors)]
             for row in k.unroll(self.rows):
-                factor = k.splat(a(row, step), self.lanes)
+                value = a(row, step)
+                factor = k.splat(value.bitcast(self.dtype), self.lanes).bitcast(value.dtype)
                 for place, x in enumerate(line, row * self.vectors):
                     totals[place] = _multiply_add(factor, x, totals[place])
         for place, total in zip(places, totals, strict=True):
@@ -65,6 +66,9 @@ def loop_length(value: Dim) -> Dim:
 
 
 def _multiply_add(a: k.Value, b: k.Value, c: k.Value) -> k.Value:
+    if a.width > c.width:  # Pairs of narrow integers, in the form that LLVM makes one instruction of.
+        products = a.to(c.dtype) * b.to(c.dtype)
+        return c + (products[::2] + products[1::2])
     return km.fma(a, b, c) if c.dtype in dtypes.FLOATS else a * b + c
 
 

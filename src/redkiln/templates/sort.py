@@ -8,6 +8,7 @@ from typing import NamedTuple
 from redkiln import dtypes, symbolic
 from redkiln import language as k
 from redkiln.dtypes import I32, DType
+from redkiln.language.indices import compute
 from redkiln.symbolic import Dim, ceildiv
 from redkiln.templates.elementwise import NoConfig
 from redkiln.templates.operands import Operand, Result
@@ -72,9 +73,9 @@ class Sort(Template[SortConfig]):
         tiles = ceildiv(self.length, config.tile)
         row, tile = block_indices(self.rows, tiles)
         local = _Entries(k.shared(self.dtype, 2 * config.tile), k.shared(I32, 2 * config.tile))
-        held = k.as_value(min(k.as_value(self.length - tile * config.tile), config.tile)).to(I32)
+        held = k.math.minimum(compute(self.length - tile * config.tile), config.tile).to(I32)
         for at in range(k.thread_id(), held, k.block_size()):
-            place = k.index(k.as_value(tile * config.tile) + at, self.length)
+            place = k.index(compute(tile * config.tile) + at, self.length)
             local.put(at, self.keys.load(Site((row, place))), k.as_value(place).to(I32))
         side, width = k.constant(0, I32), k.constant(1, I32)
         while width < held:
@@ -122,15 +123,15 @@ class Sort(Template[SortConfig]):
         tiles = ceildiv(self.length, size)
         runs = _workspace(self.context, self.dtype, 2 * self.rows * self.length, coherent=True)
         arrivals, flag = self.context.workspace(I32, self.rows * tiles, True), k.shared(I32, 1)
-        length, count, first = (k.as_value(n) for n in (self.length, self.count, tile * size))
-        source, target = k.as_value(2 * row * self.length), k.as_value((2 * row + 1) * self.length)
+        length, count, first = (compute(n) for n in (self.length, self.count, tile * size))
+        source, target = compute(2 * row * self.length), compute((2 * row + 1) * self.length)
         for at in range(k.thread_id(), min(held, count), k.block_size()):
             runs.put(source + first + at, local.key(side + at), local.place(side + at))
         width, going = k.constant(size, length.dtype), k.as_value(True)
         while going & (width < length):
             first = first & -2 * width
             if first + width < length:
-                counter = k.as_value(row * tiles) + (first + width) // size
+                counter = compute(row * tiles) + (first + width) // size
                 k.fence()
                 k.barrier()
                 if k.thread_id() == 0:
@@ -176,8 +177,8 @@ class CpuSort(Template[NoConfig]):
 
     @k.function
     def _row(self, entries: _Entries, row: Dim) -> None:
-        length, count, room = (k.as_value(n) for n in (self.length, self.count, self.room))
-        source, target = k.as_value(2 * row * self.room), k.as_value((2 * row + 1) * self.room)
+        length, count, room = (compute(n) for n in (self.length, self.count, self.room))
+        source, target = compute(2 * row * self.room), compute((2 * row + 1) * self.room)
         zero, last = k.constant(0, length.dtype), k.constant(dtypes.limits(self.dtype)[1], self.dtype)
         place, held, bound = zero, zero, last
         while place < length:
