@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from redkiln import cache
-from redkiln.errors import InputError
-from redkiln.frontends import Model
+from redkiln.errors import InputError, ModelError
+from redkiln.frontends import Model, stablehlo
 from redkiln.frontends.text import text_of
 from redkiln.graph.ops.custom import CustomOperator
 from redkiln.plan import Signature
@@ -16,6 +16,7 @@ from redkiln.plan import Signature
 class Source:
     def __init__(self, model: Any, operators: Iterable[CustomOperator] = ()) -> None:
         self._given, self._model, self._operators = model, None, _checked(operators)
+        self._stamp = _stamp(model)
         # None if the model cannot be cached. No hash could cover all that a user's Python depends on.
         self.digest = None if self._operators else _digest(model)
         signature = self.digest and cache.load_signature(self.digest)
@@ -30,7 +31,10 @@ class Source:
     @property
     def model(self) -> Model:
         if self._model is None:
-            self._model, self._given = _read(self._given, self._operators), None
+            model = _read(self._given, self._operators)
+            if _stamp(self._given) != self._stamp:  # Its plans would be kept under the former content's hash.
+                raise ModelError(f"{self._given} changed while it was being read. Try again.")
+            self._model, self._given = model, None
         return self._model
 
 
@@ -45,13 +49,22 @@ def _checked(operators: Iterable[CustomOperator]) -> tuple[CustomOperator, ...]:
 def _read(model: Any, operators: tuple[CustomOperator, ...]) -> Any:
     name = os.fspath(model) if isinstance(model, (str, os.PathLike)) else "the model"
     text = text_of(model)
-    if text and ("migraphx." in text or (name.lower().endswith(".mlir") and "hlo." not in text)):
+    if module := text.encode() if text and stablehlo.is_module(text) else stablehlo.binary_module(model):
+        return stablehlo.read(module)
+    if text and ("migraphx." in text or name.lower().endswith(".mlir")):
         from redkiln.frontends import migraphx
 
         return migraphx.read(text, name)
     from redkiln.frontends import onnx  # A warm compile gets by without it.
 
     return onnx.read(model, operators)
+
+
+def _stamp(model: Any) -> tuple[int, ...] | None:
+    if not (isinstance(model, (str, os.PathLike)) and os.path.isfile(model)):
+        return None
+    status = os.stat(model)
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _digest(model: Any) -> str | None:

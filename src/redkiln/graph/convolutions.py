@@ -47,5 +47,23 @@ def transposed_conv(x: Node, w: Node, groups: int, window: Mapping[str, Any]) ->
     return b.pad(y, (0, 0, *(-n for n in window["low"])), (0, 0, *high))
 
 
+def spread_conv(x: Node, w: Node, groups: int, spread: Sequence[int], window: Mapping[str, Any]) -> Node:
+    """A convolution of `x` with `spread - 1` zeros between neighbours, as the gradient of a strided one is."""
+    zeros = (0,) * x.rank
+    if any(n > 1 for n in spread) and all(n == 1 for n in window["strides"]):
+        filters, kernel = w.shape[0] // groups, w.shape[2:]
+        swapped = b.move_axis(b.reshape(w, (groups, filters, *w.shape[1:])), 1, 2)
+        w = b.reshape(swapped, (groups * w.shape[1], filters, *kernel))
+        for axis, size in enumerate(kernel, 2):
+            w = b.slice_axis(w, axis, size - 1, size, -1)
+        reach = spans(kernel, window["dilations"])
+        cut = {
+            side: [n - 1 - pad for n, pad in zip(reach, window[side], strict=True)]
+            for side in ("low", "high")
+        }
+        return transposed_conv(x, w, groups, {**window, **cut, "strides": tuple(spread)})
+    return CONV(b.pad(x, zeros, zeros, 0, (0, 0, *(n - 1 for n in spread))), w, groups=groups, **window)
+
+
 def _interleave(first: Shape, second: Shape) -> Shape:
     return tuple(n for pair in zip(first, second, strict=True) for n in pair)

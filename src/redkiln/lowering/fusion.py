@@ -79,7 +79,7 @@ class Fusion:
         self._unstorable: set[Node] = set()
         self._constant: set[Node] = set()
         self._budgets = _budgets(self.users, target)
-        for node in self.users:
+        for node in _scalars_first(self.users):
             self._place(node)
         for name, node in graph.outputs.items():
             if node not in self.group_of and node not in self.assembled:
@@ -213,6 +213,16 @@ class Fusion:
                 best = node.inputs[0]
             node = node.inputs[0]
         return best
+
+
+def _scalars_first(nodes: dict[Node, list[Node]]) -> list[Node]:
+    """An optimiser works out its rates last. Done first, they let each update join its gradient's kernel."""
+    early: dict[Node, None] = {}
+    for node in nodes:
+        ready = all(x in early for x in (*node.inputs, *node.graph.readers_for(node)))
+        if node.is_static and set(node.shape) <= {1} and is_inline(node) and ready:
+            early[node] = None
+    return [*early, *(node for node in nodes if node not in early)]
 
 
 def _budgets(users: dict[Node, list[Node]], target: Target) -> dict[Node, int]:

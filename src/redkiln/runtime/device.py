@@ -33,6 +33,7 @@ class Device:
     target         what its code is compiled for
     chip           an AMD GPU's own name, which HSA_OVERRIDE_GFX_VERSION does not change; else None
     compute_units  CUs, SMs or threads; None on a simulator
+    model          a GPU's product name; else empty
     reason         why this device was chosen
     """
 
@@ -40,7 +41,7 @@ class Device:
         driver = context.driver
         self._context, self.reason = context, reason
         self.name, self.target, self.chip = driver.name, driver.target, driver.chip
-        self.compute_units = driver.compute_units
+        self.compute_units, self.model = driver.compute_units, driver.model
 
     def __str__(self) -> str:
         details = [part for part in (self._context.driver.model, self.target) if part and part != self.name]

@@ -3,6 +3,7 @@
 from redkiln.graph.ir import Graph
 from redkiln.graph.passes.attention import fuse_attention
 from redkiln.graph.passes.contractions import simplify_contractions
+from redkiln.graph.passes.gradients import straighten_gradients
 from redkiln.graph.passes.narrow_types import store_as_bytes
 from redkiln.graph.passes.siblings import merge_siblings
 
@@ -11,5 +12,5 @@ __all__ = ["optimise"]
 
 def optimise(graph: Graph) -> None:
     """The result is the same for every target, so a bundle's targets share their weights."""
-    for step in (store_as_bytes, fuse_attention, simplify_contractions, merge_siblings):
+    for step in (store_as_bytes, straighten_gradients, fuse_attention, simplify_contractions, merge_siblings):
         step(graph)

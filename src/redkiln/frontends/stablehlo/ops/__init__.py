@@ -1,0 +1,15 @@
+"""StableHLO's ops, by family."""
+
+from redkiln.frontends.stablehlo.ops import (  # noqa: F401
+    arithmetic,
+    bits,
+    calls,
+    contractions,
+    control,
+    indexing,
+    ordering,
+    reductions,
+    shapes,
+    triangles,
+    windows,
+)

@@ -1,0 +1,183 @@
+"""Runs a region's ops over graph nodes, and says where in the user's code one could not run."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from redkiln.dtypes import DType
+from redkiln.errors import Error, ModelError, UnsupportedError
+from redkiln.frontends.stablehlo import reading
+from redkiln.frontends.stablehlo.syntax import Operation, Region, Type
+from redkiln.graph import Graph, Node, narrow
+from redkiln.graph import build as b
+
+F = TypeVar("F", bound=Callable[..., Any])
+Ints = Sequence[int]
+
+_DEEPEST = 100
+_COLLECTIVES = re.compile(r"all_|collective_|reduce_scatter|send|recv|partition_id|replica_id|sdy\.manual")
+_FACTORISATIONS = re.compile(r"lapack_|(cu|hip)(solver|blas)|Qr|Eigh|Lu|ProductOfElementary")
+
+
+@dataclass(frozen=True)
+class _Handler:
+    function: Callable[..., Any]
+    attrs: frozenset[str]
+    moves: bool
+
+
+_HANDLERS: dict[str, _Handler] = {}
+
+
+def operation(*names: str, moves: bool = False) -> Callable[[F], F]:
+    """Register `function(call, *operands, **attrs)`. It gets the attributes that it names.
+
+    Unless it only `moves` elements, it sees 8-bit floats and 4-bit integers widened.
+    """
+
+    def register(function: F) -> F:
+        parameters = inspect.signature(function).parameters.values()
+        attrs = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        _HANDLERS.update(dict.fromkeys(names, _Handler(function, attrs, moves)))
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Call:
+    """One op, as its handler sees it."""
+
+    importer: Importer
+    op: Operation
+    values: dict[int, Node]
+
+    @property
+    def graph(self) -> Graph:
+        return self.importer.graph
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.op.types[0].shape
+
+    @property
+    def dtype(self) -> DType:
+        assert self.op.types[0].dtype is not None
+        return self.op.types[0].dtype
+
+    def run(self, region: Region, *arguments: Node) -> list[Node]:
+        """A region of scalars may be given whole tensors, and then works on each element."""
+        return self.importer.run(region, arguments, self.values)
+
+
+class _Located(UnsupportedError):
+    """The message names the op already."""
+
+
+class Importer:
+    def __init__(self, graph: Graph, module: reading.Module) -> None:
+        self.graph, self.module = graph, module
+        # The operand, the update and the starts of each dynamic_update_slice, for loops to look at.
+        self.updates: dict[Node, tuple[Node, Node, tuple[Node, ...]]] = {}
+        self._stack: list[Operation] = []
+
+    def run(self, region: Region, arguments: Sequence[Node], values: dict[int, Node]) -> list[Node]:
+        """`values` has what the region may use from around it, and gets all that it computes."""
+        values.update(zip(region.arguments, arguments, strict=True))
+        outer = self.graph.source
+        for op in region.operations:
+            self._stack.append(op)
+            self.graph.source = op.label or outer or op.name
+            try:
+                values.update(zip(op.results, self._apply(op, values), strict=True))
+            except _Located:
+                raise
+            except Error as error:
+                raise self._refusal(str(error)) from None
+            self._stack.pop()
+        self.graph.source = outer
+        return [values[value] for value in region.returned]
+
+    def _apply(self, op: Operation, values: dict[int, Node]) -> list[Node]:
+        if len(self._stack) > _DEEPEST:
+            raise ModelError("its calls are recursive, or nested too deeply")
+        handler, operands = self._handler(op), [values[value] for value in op.operands]
+        if not handler.moves:
+            operands = [narrow.decode(x) for x in operands]
+        attrs = {name: value for name, value in op.attrs.items() if name in handler.attrs}
+        given = handler.function(Call(self, op, values), *operands, **attrs)
+        results = zip([given] if isinstance(given, Node) else given, op.types, strict=True)
+        # A scalar's result may be a whole tensor, for the reason given at `Call.run`.
+        return [
+            narrow.convert(b.broadcast_to(x, kind.shape) if kind.shape else x, kind.dtype or x.dtype, False)
+            for x, kind in results
+        ]
+
+    def _handler(self, op: Operation) -> _Handler:
+        name = _name(op)
+        handler = _HANDLERS.get(name) or (_HANDLERS["chlo"] if name.startswith("chlo.") else None)
+        if handler is None:
+            raise self._refusal(_reason(name))
+        for kind in op.types:
+            if kind.dtype is None or min(kind.shape, default=0) < 0:
+                raise self._refusal(lacking(kind))
+        return handler
+
+    def refuse_first(self) -> None:
+        """Raise for the op that is the best reason why the module cannot run, if there is one."""
+
+        def visit(region: Region, check: Callable[[Operation], object]) -> None:
+            for op in region.operations:
+                self._stack.append(op)
+                callees = [op.attrs["callee"]] if "callee" in op.attrs and len(self._stack) < _DEEPEST else []
+                for inner in (*op.regions, *map(self.module.function, callees)):
+                    visit(inner, check)
+                check(op)
+                self._stack.pop()
+
+        main = self.module.function(self.module.entry)
+        visit(main, lambda op: _name(op) not in _HANDLERS and self._handler(op))
+        visit(main, self._handler)
+
+    def _refusal(self, reason: str) -> Error:
+        op, place = self._stack[-1], reading.source_line(self._stack)
+        primitive, name = op.label.rpartition("/")[2], _name(op).removeprefix("@")
+        what = name if primitive in ("", name) else f"{primitive} ({name})"
+        return _Located(refusal(what, place, reason))
+
+
+def refusal(what: str, place: str | None, reason: str) -> str:
+    path, _, line = (place or "").rpartition(":")
+    code = linecache.getline(path, int(line)).strip() if path.endswith(".py") else ""
+    return f"cannot run {what}{f' at {place}' if place else ''}: {reason}." + (
+        f"\n    {code}" if code else ""
+    )
+
+
+def _name(op: Operation) -> str:
+    return f"@{op.attrs['call_target_name']}" if op.name == "custom_call" else op.name
+
+
+def _reason(name: str) -> str:
+    if "callback" in name or name in ("infeed", "outfeed"):
+        return "it calls back into Python. Return the value, and use it outside the function"
+    if _FACTORISATIONS.match(name.removeprefix("@")):
+        return "it is a call to LAPACK or a library like it. Do this step outside the function, with JAX"
+    if _COLLECTIVES.match(name):
+        return "it is a collective operation, and redkiln runs a function on one device"
+    if name == "rng_bit_generator":
+        return "its bits are XLA's own. Use JAX's default keys (threefry2x32)"
+    return "redkiln does not have this operation. Do this step outside the function, with JAX"
+
+
+def lacking(kind: Type) -> str:
+    if kind.dtype is not None:
+        return f"the shape of {kind.text} depends on the data"
+    if "token" in kind.text:
+        return "it has side effects, and redkiln runs only pure functions"
+    return f"redkiln does not have the type {kind.text}"

@@ -1,0 +1,110 @@
+"""One traced function, lowered by JAX and compiled by redkiln."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from redkiln import compiler, dtypes
+from redkiln.errors import UnsupportedError
+from redkiln.frontends.stablehlo.reading import bytecode
+from redkiln.jax.arrays import Array, Kind, kind, uploaded
+from redkiln.jax.memory import Block, Device, Pool
+from redkiln.runtime.program.dispatch import Dispatcher
+
+
+def _is_stored_otherwise(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype not in dtypes.ALL and dtype != jax.dtypes.float0
+
+
+def _stored_spec(like: Kind) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(_to_stored, like.spec) if _is_stored_otherwise(like.dtype) else like.spec
+
+
+def _to_stored(x: jax.Array) -> jax.Array:
+    """The traced twin of `arrays.stored`."""
+    if not _is_stored_otherwise(x.dtype):
+        return x
+    if x.dtype.kind == "c":
+        return jnp.stack([x.real, x.imag], -1)
+    code = jax.lax.bitcast_convert_type(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}")
+    return code.astype(np.uint8)
+
+
+def _from_stored(x: jax.Array, dtype: Any) -> jax.Array:
+    if not _is_stored_otherwise(dtype):
+        return x
+    if dtype.kind == "c":
+        return jax.lax.complex(x[..., 0], x[..., 1])
+    return jax.lax.bitcast_convert_type(x.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
+
+
+def _lowered(traced: Any) -> bytes:
+    """For a platform that it does not know, JAX uses only portable ops, and no chip's workarounds."""
+    try:
+        return bytecode(traced.lower(lowering_platforms=("redkiln",)).compiler_ir())
+    except (NotImplementedError, ValueError):
+        pass
+    try:  # What JAX would call instead lets the importer name the operation, and the user's line.
+        return bytecode(traced.lower(lowering_platforms=("cpu",)).compiler_ir())
+    except NotImplementedError as error:
+        raise UnsupportedError(f"JAX cannot lower this function to StableHLO: {error}") from error
+
+
+class Executable:
+    """`function` takes and gives flat arrays."""
+
+    def __init__(
+        self, function: Callable[..., Any], kinds: Sequence[Kind], device: Device, options: Mapping[str, Any]
+    ) -> None:
+        self.device = device
+        self.results: list[Kind] = []
+        self._rebuild: dict[int, Callable[[np.ndarray], Any]] = {}  # for results that only JAX can hold
+
+        def stored(*arguments: jax.Array) -> list[jax.Array]:
+            results = function(*(_from_stored(x, k.dtype) for x, k in zip(arguments, kinds, strict=True)))
+            self.results = [kind(a.shape, a.dtype, a.weak_type) for a in map(jax.typeof, results)]
+            self._rebuild = {place: way for place, x in enumerate(results) if (way := _rebuilder(x))}
+            return list(map(_to_stored, results))
+
+        traced = jax.jit(stored, keep_unused=True).trace(*map(_stored_spec, kinds))
+        self.program = compiler.compile(_lowered(traced), device._opened, **options)
+        self.reusable = {kind(k.shape, k.dtype, weak) for k in self.results for weak in (False, True)}
+        self._dispatcher = Dispatcher(self.program, device._stream)
+        self._inputs, self._outputs = (
+            [Pool(device, port.shape or (), port.dtype) for port in ports]
+            for ports in (self.program.signature.inputs, self.program.signature.outputs)
+        )
+
+    def __call__(self, leaves: Sequence[Any], kinds: Sequence[Kind]) -> list[Any]:
+        device = self.device
+        with device._lock:
+            arrays = [
+                x if type(x) is Array and x.device is device else uploaded(x, like, pool)
+                for x, like, pool in zip(leaves, kinds, self._inputs, strict=True)
+            ]
+            inputs = [x._block or x._live for x in arrays]
+            if self._dispatcher.takes_outputs:
+                outputs = [pool.take() for pool in self._outputs]
+                blocks = inputs + outputs
+                self._dispatcher.launch([x.buffer for x in blocks], tuple([x.address for x in blocks]))
+            else:
+                outputs = list(map(Block, self._dispatcher.run([x.buffer for x in inputs])))
+                device._hold(sum(x.buffer.nbytes for x in outputs))
+        triples = zip(self.results, outputs, self._outputs, strict=True)
+        results: list[Any] = [Array(device, like, block, pool.spare) for like, block, pool in triples]
+        for place, rebuild in self._rebuild.items():
+            results[place] = rebuild(outputs[place].buffer.numpy())
+        return results
+
+
+def _rebuilder(x: Any) -> Callable[[np.ndarray], Any] | None:
+    dtype = jax.typeof(x).dtype
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        impl = jax.random.key_impl(x)
+        return lambda data: jax.random.wrap_key_data(data, impl=impl)
+    return (lambda data: np.zeros(data.shape, dtype)) if dtype == jax.dtypes.float0 else None
