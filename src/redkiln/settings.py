@@ -116,6 +116,9 @@ MLIR_TUNING_CFG = Setting(
 MLIR_TUNE_EXHAUSTIVE = Setting(
     "MIGRAPHX_MLIR_TUNE_EXHAUSTIVE", "Make every search exhaustive", _switch, lambda: False
 )
+MLIR_ENABLE_SPLITK = Setting(
+    "MIGRAPHX_MLIR_ENABLE_SPLITK", "Let split sums use atomics; their last bits then vary", _switch, lambda: False
+)
 MLIR_TUNE_LIMIT: Setting[int | None] = Setting(
     "MIGRAPHX_MLIR_TUNE_LIMIT", "The most candidates for one problem", _count, lambda: None
 )

@@ -1,6 +1,7 @@
 import json
 import zipfile
 
+import numpy as np
 import onnx
 import pytest
 from models import Model
@@ -73,3 +74,13 @@ def test_open_sizes_show_as_expressions_with_their_guards(model):
     assert any("s0" in guard for guard in plan["guards"])
     assert report.memory(program.plans[0], {"s0": 24})["output_bytes"] == 24 * 48 * 4
     json.dumps(plan)
+
+
+def test_traffic_counts_only_what_is_gathered_or_sliced():
+    m = Model()
+    rows = m.Gather(m.noise(1000, 16), m.input(value=np.int32([5, 7, 9])))
+    proto = m.proto(m.Add(rows, m.Slice(m.input(3, 400), [8], [24], [1])))
+
+    launch = redkiln.build(proto, "sim:gfx942").plans[0].launches[-1]
+
+    assert 3 * (3 * 16 * 4) <= launch.traffic <= 3 * (3 * 16 * 4) + 3 * 8

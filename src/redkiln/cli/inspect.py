@@ -1,13 +1,15 @@
 """`redkiln inspect`: what a model compiles to."""
 
+import contextlib
 import json
 import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from redkiln.cli import common
-from redkiln.cli.rocm_text import show_tables
+from redkiln.cli.rocm_text import say, show_tables
 from redkiln.errors import InputError
 
 
@@ -18,6 +20,12 @@ def inspect(
         typer.Option("--target", help="Chips, or cpu. Default: this machine's, or all of a bundle's."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    dump: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Write each kernel's MLIR, IR, assembly, code and launch record here."
+        ),
+    ] = None,
     shape: common.ShapeOption = None,
     precision: common.PrecisionOption = "model",
     backend: common.BackendOption = None,
@@ -26,17 +34,20 @@ def inspect(
     """List the kernels, memory and guards of a model or a bundle. This needs no GPU."""
     import redkiln
     from redkiln.inspection import bundles, report, tables
+    from redkiln.inspection.dump import Dump
 
     targets = [name for text in target or () for name in re.split(r"[,;\s]+", text) if name]
+    files = dump and Dump(dump)
     if not common.is_bundle(model):
-        bundle = redkiln.build(
-            model,
-            targets or redkiln.runtime.open_device("auto").target,
-            shapes=common.parse_shapes(shape),
-            precision=precision,
-            backend=backend,
-            keep_fp32=keep_fp32 or (),
-        )
+        with files.watching() if files else contextlib.nullcontext():
+            bundle = redkiln.build(
+                model,
+                targets or redkiln.runtime.open_device("auto").target,
+                shapes=common.parse_shapes(shape),
+                precision=precision,
+                backend=backend,
+                keep_fp32=keep_fp32 or (),
+            )
     elif shape or precision != "model" or backend or keep_fp32:
         raise InputError(
             f"{model} is a bundle, so it is compiled already. --shape, --precision, --backend and "
@@ -44,6 +55,8 @@ def inspect(
         )
     else:
         bundle = bundles.read_targets(model, targets)
+    if files:
+        say(f"Wrote {files.write(bundle.plans)} files to {dump}.", error=True)
     described = report.describe(bundle)
     if as_json:
         print(json.dumps(described, indent=2))

@@ -53,9 +53,8 @@ class Planner:
             from redkiln.compiler.tuner import Tuner
 
             tuner = Tuner(self, request, values)
-            tuner.explore()
-            plan = tuner.conclude()
-            key = self._key(request, self.choices()) if tuner.is_complete else None
+            plan = tuner.plan()
+            key = self._key(request, self.choices()) if tuner.session.is_complete else None
         else:
             plan = self.assemble(self.graph(request, values), choices)
         if key:
@@ -102,8 +101,8 @@ class Planner:
         return graph
 
     def lowering(self, graph: Graph, choices: Choices | None = None) -> Lowering:
-        choose = choices or self.choices()
-        return Lowering(graph, self.target, self.options.narrow, self.options.keep_fp32, choose)
+        options, choose = self.options, choices or self.choices()
+        return Lowering(graph, self.target, options.narrow, options.keep_fp32, choose, options.atomics)
 
     def compile(self, kernels: Iterable[Kernel]) -> list[Binary]:
         """Equal kernels compile once, whichever plan or model they come from."""

@@ -33,7 +33,8 @@ def plain(value: Any) -> Any:
 
 
 def _tensor(tensor: Port | Tensor) -> dict[str, Any]:
-    return {"name": tensor.name, "dtype": tensor.dtype.name, "shape": plain(tensor.shape)}
+    found = {"name": tensor.name, "dtype": tensor.dtype.name, "shape": plain(tensor.shape)}
+    return found | {"strides": list(tensor.strides)} if tensor.strides else found
 
 
 def _plan(plan: Plan) -> dict[str, Any]:
@@ -59,6 +60,7 @@ def _kernel(launch: Launch, binary: Binary, used: Mapping[str, int]) -> dict[str
         "block_size": binary.block_size,
         "sources": list(launch.sources),
         "flops": plain(launch.flops),
+        "multiplies": launch.multiplies or None,
         "traffic_bytes": plain(launch.traffic),
         "matrix_instructions": list(binary.matrix_instructions),
         **used,

@@ -37,7 +37,12 @@ def _ports(title: str, ports: Sequence[Mapping[str, Any]]) -> Table:
         return "any" if extents is None else f"[{', '.join('?' if n is None else str(n) for n in extents)}]"
 
     rows = [(port["name"], port["dtype"], shape(port["shape"])) for port in ports]
-    return Table(title, ("Name", "Type", "Shape"), rows, "None.")
+    if not any("strides" in port for port in ports):
+        return Table(title, ("Name", "Type", "Shape"), rows, "None.")
+    strides = [shape(port["strides"]) if "strides" in port else "row-major" for port in ports]
+    return Table(
+        title, ("Name", "Type", "Shape", "Strides"), [(*row, x) for row, x in zip(rows, strides, strict=True)]
+    )
 
 
 def _kernels(plan: Mapping[str, Any]) -> Table:

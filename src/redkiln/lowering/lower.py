@@ -17,11 +17,13 @@ from redkiln.lowering.arguments import Arguments, Instance, Recipe
 from redkiln.lowering.evaluator import Evaluator
 from redkiln.lowering.fusion import Fusion, Group
 from redkiln.lowering.layout import Layouts
+from redkiln.lowering.partial_sums import Prefill
 from redkiln.lowering.precision import PRODUCTS, Precision
 from redkiln.lowering.problem_keys import problem_key
 from redkiln.lowering.schedule import schedule
 from redkiln.lowering.steps import Outline
 from redkiln.lowering.storage import Buffers, Placement, Storage
+from redkiln.lowering.traffic import traffic
 from redkiln.plan import Binary, Launch, Plan, Pointer
 from redkiln.symbolic import Dim, Guard
 from redkiln.targets import Target
@@ -43,6 +45,18 @@ class _Traced:
     template: str
     config: dict[str, Any]
     flops: Dim
+    problem: str = ""
+    prefills: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a launch was made from."""
+
+    group: Group
+    instance: Instance
+    precision: Precision
+    problem: str
 
 
 @dataclass(eq=False)
@@ -71,12 +85,15 @@ class Lowering:
         narrow: DType | None = None,
         keep_fp32: Collection[str] = (),
         choose: Choose = lambda template: template.configs()[0],
+        atomics: bool = False,
     ) -> None:
+        self._atomics = atomics
         self.target, self.choose, self._narrow, self._keep_fp32 = target, choose, narrow, keep_fp32
         self.buffers, self._outline = Buffers(), Outline()
         self._launches = self._outline.launches
         self._checks: list[str] = []
         self._known: dict[Any, _Traced] = {}
+        self.origins: dict[str, Origin] = {}  # by the launch's name
         self._analyse(graph, None)
 
     def _analyse(self, graph: Graph, given: dict[str, Storage] | None) -> None:
@@ -98,7 +115,14 @@ class Lowering:
             if description not in known:
                 kernel, known[description] = self._trace(group, instance, len(known))
                 yield kernel
+            if known[description].prefills:
+                if (key := (Prefill, description)) not in known:
+                    kernel, known[key] = self._trace(group, instance, len(known), prefill=True)
+                    yield kernel
+                self._launches.append(self._launch(group, instance, known[key]))
             self._launches.append(self._launch(group, instance, known[description]))
+            origin = Origin(group, instance, self.precision, known[description].problem)
+            self.origins[self._launches[-1].name] = origin
             if group.anchor.op is READ_SIZE:
                 self._outline.read_back(
                     group.anchor.attrs["size"].atom, self.placement.home[group.anchor].pointer
@@ -155,12 +179,14 @@ class Lowering:
             found[description].anchors.append(group.anchor)
         return [variant for variant in found.values() if len(variant.configs) > 1] + nested
 
-    def alone(self, group: Group, config: Any) -> tuple[Kernel, Launch]:
-        """One group's kernel with this config, for a tuner."""
+    def alone(self, group: Group, config: Any) -> list[tuple[Kernel, Launch]]:
+        """One group's kernel with this config, after the one that prefills for it, if any. For a tuner."""
         trial, (instance, _) = copy.copy(self), self._describe(group)
         trial.choose = lambda template: config
-        kernel, traced = trial._trace(group, instance, 0)
-        return kernel, self._launch(group, instance, traced)
+        steps = [trial._trace(group, instance, 0)]
+        if steps[0][1].prefills:
+            steps.insert(0, trial._trace(group, instance, 0, prefill=True))
+        return [(kernel, self._launch(group, instance, traced)) for kernel, traced in steps]
 
     def _loop(self, loop: Node) -> Iterator[Kernel]:
         body, count = loop.attrs["body"], loop.attrs["count"]
@@ -245,7 +271,9 @@ class Lowering:
     def _is_small(self, size: Dim) -> bool:
         return self.graph.env.at_most(size, (1 << 31) - (1 << 24))
 
-    def _template(self, group: Group, instance: Instance) -> tuple[Template[Any], Arguments, bool]:
+    def _template(
+        self, group: Group, instance: Instance, prefill: bool = False
+    ) -> tuple[Template[Any], Arguments, bool]:
         """The template, its parameters, and whether 32 bits hold all its indices."""
         storages = [s for node in instance.nodes if (s := self._reads(group, node))] + [
             s for _, s in instance.stores
@@ -264,14 +292,18 @@ class Lowering:
         evaluator = Evaluator(self.placement.home, group.members, arguments, exact)
         context = Context(self.target, self.graph.env, arguments.workspace)
         stores = [(place, *store) for place, store in enumerate(instance.stores)]
-        job = Job(group, stores, evaluator, context, self.layouts, self.precision)
+        job = Job(group, stores, evaluator, context, self.layouts, self.precision, self._atomics)
+        if prefill:
+            return Prefill(context, job.result(), job.order()), arguments, small
         template = job.template()
         template.problem = problem_key(job, template)
         return template, arguments, small
 
-    def _trace(self, group: Group, instance: Instance, number: int) -> tuple[Kernel, _Traced]:
-        template, arguments, small = self._template(group, instance)
-        config = self.choose(template)
+    def _trace(
+        self, group: Group, instance: Instance, number: int, prefill: bool = False
+    ) -> tuple[Kernel, _Traced]:
+        template, arguments, small = self._template(group, instance, prefill)
+        config = template.configs()[0] if prefill else self.choose(template)
         blocks, block_size = template.geometry(config)
         with k.Builder(
             template.name, self.target, block_size, dtypes.I32 if small else dtypes.I64
@@ -281,7 +313,14 @@ class Lowering:
         found = arguments.recipes | builder.sizes
         parameters = [found[place] for place in range(len(found))]
         return builder.kernel, _Traced(
-            number, parameters, blocks, template.name, config._asdict(), template.flops
+            number,
+            parameters,
+            blocks,
+            template.name,
+            config._asdict(),
+            template.flops,
+            template.problem,
+            tuple(arguments.prefills.items()),
         )
 
     def _launch(self, group: Group, instance: Instance, traced: _Traced) -> Launch:
@@ -290,12 +329,10 @@ class Lowering:
         sources = dict.fromkeys(
             node.source for node in sorted(computed, key=lambda node: node.id) if node.source
         )
-        moved = [(x, s.dtype) for x in instance.nodes if (s := self._reads(group, x))]
-        moved += [(node, storage.dtype) for node, storage in instance.stores]
         arguments = tuple(item(instance) if callable(item) else item for item in traced.arguments)
         weights = (self.buffers.all[x.buffer] for x in arguments if not isinstance(x, (int, symbolic.Expr)))
-        traffic = sum(symbolic.product(node.shape) * dtype.itemsize for node, dtype in moved)
-        traffic += sum(buffer.size for buffer in weights if buffer.kind == "weight")
+        weight_bytes = sum(buffer.size for buffer in weights if buffer.kind == "weight")
+        is_product = group.members and group.anchor.op in PRODUCTS
         name = f"{traced.template}_{len(self._launches)}"
         grid = traced.blocks, 1, 1
         return Launch(
@@ -308,7 +345,9 @@ class Lowering:
             tuple(sources),
             traced.config,
             traced.flops,
-            traffic,
+            traffic(instance, group.members, weight_bytes),
+            traced.prefills,
+            self.precision.multiplied(group.anchor).name if is_product else "",
         )
 
     def plan(self, binaries: Sequence[Binary]) -> Plan:

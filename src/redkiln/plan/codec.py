@@ -192,6 +192,7 @@ def _encode_launch(launch: model.Launch) -> dict[str, Any]:
         "config": _plain(launch.config),
         "flops": to_json(launch.flops),
         "traffic": to_json(launch.traffic),
+        "multiplies": launch.multiplies,
     } | ({"prefills": _plain(launch.prefills)} if launch.prefills else {})
 
 
@@ -252,6 +253,7 @@ class _Decoder:
             self.dim(data["flops"]),
             self.dim(data["traffic"]),
             tuple((_as(int, place), _as(float, value)) for place, value in data.get("prefills", ())),
+            _as(str, data.get("multiplies", "")),
         )
 
     def steps(self, data: Any) -> tuple[model.Step, ...]:

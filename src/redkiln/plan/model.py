@@ -106,6 +106,7 @@ class Launch:
     traffic: Dim = 0  # the fewest bytes that it has to move
     # Arguments to which it adds, and the value that must fill them first. An earlier launch sees to that.
     prefills: tuple[tuple[int, float], ...] = ()
+    multiplies: str = ""  # the name of its factors' type, if it is a product
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Call:
     def integer(self, name: str, default: int | None = None) -> int:
         value = self.attributes.get(name, default)
         require(type(value) is int, f"it needs the attribute {name}, a whole number")
-        return value  # type: ignore[return-value]
+        return value
 
     def integers(self, name: str, default: Any = None) -> tuple[int, ...]:
         values: Any = self.attributes.get(name, default)
@@ -83,7 +83,7 @@ def _reshape(call: Call, x: Node) -> Node:
     require(dims.count(-1) <= 1 and min(dims, default=0) >= -1, f"{list(dims)} is not a shape")
     # As in ONNX, 0 stands for the operand's own extent.
     shape: Any = [x.shape[axis] if n == 0 and axis < x.rank else n for axis, n in enumerate(dims)]
-    rest = math.prod(x.shape) // max(-math.prod(shape), 1)  # type: ignore[arg-type]
+    rest = math.prod(x.shape) // max(-math.prod(shape), 1)
     return b.reshape(x, [rest if n == -1 else n for n in shape])
 
 

@@ -40,7 +40,7 @@ _types: _list{_scaled}
 _scaled: TYPE ("scaled" "by" TYPE)? | _TOKEN_TYPE
 
 dictionary: "{" _list{entry}? "}"
-entry: (WORD | STRING) ["=" _attribute]
+entry: (WORD | STRING) ("=" _attribute)?
 _attribute: number | list | dense | dictionary | STRING | SYMBOL | WORD | TYPE | OPAQUE
 number: NUMBER (":" WORD)?
 list: "[" _list{_attribute}? "]" | _ARRAY WORD (":" _list{number})? ">"
@@ -222,10 +222,8 @@ def _attribute(item: Any) -> Any:
     if not isinstance(item, Tree):
         return item and str(item).strip('"')
     first: Any = item.children[0] if item.children else None
-    if item.data == "dictionary":
-        return {
-            _attribute(key): _attribute(value) for key, value in (e.children for e in _trees(item, "entry"))
-        }
+    if item.data == "dictionary":  # An entry with no value stands for itself.
+        return {_attribute(entry.children[0]): _attribute(entry.children[-1]) for entry in item.children}
     if item.data == "list":
         is_array = isinstance(first, Token) and re.fullmatch(r"[su]?[if]\d+", first)
         return tuple(map(_attribute, item.children[1:] if is_array else item.children))

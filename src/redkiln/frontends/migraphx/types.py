@@ -49,7 +49,7 @@ class Shaped:
     @property
     def order(self) -> list[int]:
         """The axes, from the outermost in memory to the innermost."""
-        return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+        return sorted(range(len(self.shape)), key=lambda axis: (-self.strides[axis], self.shape[axis] != 1))
 
     @property
     def is_broadcast(self) -> bool:
@@ -65,9 +65,11 @@ class Shaped:
             reach += (self.shape[axis] - 1) * self.strides[axis]
         return False
 
-    def packed(self) -> "Shaped":
-        """With the same order of axes, but no gaps and no broadcast."""
-        order = list(range(len(self.shape))) if self.is_broadcast or self.is_row_major else self.order
+    def packed(self, order: list[int] | None = None) -> "Shaped":
+        """With no gaps and no broadcast, and its axes in `order`, or else as they are."""
+        order = order or (
+            list(range(len(self.shape))) if self.is_broadcast or self.is_row_major else self.order
+        )
         strides = row_major(tuple(self.shape[axis] for axis in order))
         return Shaped(self.dtype, self.shape, tuple(strides[order.index(axis)] for axis in range(len(order))))
 

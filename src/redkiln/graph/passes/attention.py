@@ -71,10 +71,10 @@ def _match(product: Node, users: Users) -> _Match | None:
     weights, nan_is_zero = product.inputs[0], False
     if choice := through(weights, ew.WHERE):
         negated = through(choice[0], ew.NOT)
-        tested = through(negated[0], ew.EQUAL) if negated else ()
-        if tested != (choice[2], choice[2]) or uniform_value(choice[1]) != 0:
+        weights, otherwise = choice[:0:-1] if negated else choice[1:]
+        if through((negated or choice)[0], ew.EQUAL) != (weights, weights) or uniform_value(otherwise) != 0:
             return None
-        weights, nan_is_zero = choice[2], True
+        nan_is_zero = True
     quotient = through(weights, ew.DIV)
     if not quotient or not reduces(quotient[1], quotient[0], "add"):
         return None
