@@ -7,7 +7,9 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import onnx
 import pytest
+from models import Model
 from playwright.sync_api import expect, sync_playwright
 from rocm.machine import FIND_LINES, USER_FIND, Machine
 
@@ -224,6 +226,25 @@ def test_the_redkiln_tab_runs_doctor(page, machine):
     press(page, "Run doctor")
     expect(page.locator("#rk-doctor")).to_contain_text("gfx1103")
     expect(page.locator("#rk-doctor")).to_contain_text("/dev/kfd is missing")
+
+
+def test_the_redkiln_tab_lists_and_profiles_a_models_kernels(page, tmp_path):
+    m = Model()
+    model = m.proto(m.Softmax(m.input(3, 8, declared=["n", 8])))
+    model.graph.node[0].name = MARKUP
+    onnx.save(model, tmp_path / "my model.onnx")
+    tab(page, "redkiln")
+    page.get_by_label("Model or bundle").fill(str(tmp_path / "my model.onnx"))
+    press(page, "List kernels")
+    expect(page.locator("#rk-model")).to_contain_text("open dimensions")
+    page.get_by_label("Shapes").fill("x0=3x8")
+    page.get_by_label("Target to list").fill("gfx1100")
+    press(page, "List kernels")
+    expect(page.locator("#rk-model")).to_contain_text("VGPRs")
+    expect(page.locator("#rk-model")).to_contain_text(MARKUP)
+    page.get_by_label("Device to profile").fill("cpu")
+    press(page, "Profile kernels")
+    expect(page.locator("#rk-model")).to_contain_text("Of roofline")
 
 
 def test_the_request_behind_a_button_changes_nothing_from_another_origin_or_host(page, machine):

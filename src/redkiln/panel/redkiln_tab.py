@@ -6,8 +6,11 @@ import gradio as gr
 
 from redkiln import cache
 from redkiln.doctor.diagnosis import examine
-from redkiln.panel import markup
+from redkiln.panel import markup, models
 from redkiln.panel.events import Updates, connect
+from redkiln.tuning import entries
+
+_MOST_ENTRIES = 200
 
 
 def _diagnose() -> str:
@@ -47,7 +50,27 @@ def _cache() -> None:
         connect([button.click], after(action), [], [], result, slow=True)
 
 
-_SECTIONS: dict[str, Callable[[], None]] = {"Doctor": _doctor, "Cache": _cache}
+def _tuning() -> None:
+    with gr.Row(elem_classes="rk-bar"):
+        chip = gr.Textbox(label="Chip", placeholder="Any chip, or such as: gfx1100", container=False)
+        words = gr.Textbox(label="Problem", placeholder="Any problem, or such as: -k 768", container=False)
+        show = gr.Button("Show tuning", size="md")
+    result = gr.HTML(elem_id="rk-tuning")
+
+    def listing(chip: str | None, words: str | None) -> Updates:
+        found = entries.select((chip or "").strip(), (words or "").strip())
+        more = [f"{len(found) - _MOST_ENTRIES} more match. Narrow the search."] * (len(found) > _MOST_ENTRIES)
+        return {result: markup.table(entries.table(found[:_MOST_ENTRIES])) + markup.box(more)}
+
+    connect([show.click, chip.submit, words.submit], listing, [chip, words], [], result, slow=True)
+
+
+_SECTIONS: dict[str, Callable[[], None]] = {
+    "Doctor": _doctor,
+    "A model's kernels and profile": models.section,
+    "Cache": _cache,
+    "Tuning database": _tuning,
+}
 
 
 def build() -> None:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 import redkiln
 from redkiln import runtime, targets
+from redkiln.bench import ceilings
 from redkiln.dtypes import F16, F32, DType
 from redkiln.errors import Error
 from redkiln.selftest.cases import CASES, Case
@@ -22,7 +22,6 @@ from redkiln.selftest.supervisor import MARK
 
 # The greatest relative L2 error that passes.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.0}
-_LONG_ENOUGH = 0.002  # seconds for one run, at which a speed is taken as reached
 
 Check = Callable[[runtime.Device], tuple[bool, str]]
 
@@ -49,22 +48,9 @@ def _compare(case: Case, precision: str, device: runtime.Device) -> tuple[bool, 
     return True, f"error {error:.1e} ({used})"
 
 
-def _rate(operator: str, dtype: DType, sides: Sequence[int], device: runtime.Device) -> tuple[bool, str]:
-    """Grows the problem until it is long enough, so that a slow device ends as soon as a fast one."""
-    for side in sides:
-        square = side, side
-        inputs, weights = (
-            ({"a": square, "b": square}, {}) if operator == "Add" else ({"a": square}, {"b": square})
-        )
-        case = Case("", f"y = {operator} (a, b)", inputs, weights, dtype=dtype)
-        with redkiln.compile(case.model(), device) as program:
-            seconds = statistics.median(program.time(case.feed(), 3))
-        if seconds >= _LONG_ENOUGH:
-            break
-    if seconds <= 0:
-        return True, "the device's clock did not advance"
-    work, unit = (3 * dtype.itemsize * side**2, "GB/s") if operator == "Add" else (2 * side**3, "GFLOP/s")
-    return True, f"{work / seconds / 1e9:.4g} {unit} at {side} x {side}"
+def _speed(dtype: DType | None, device: runtime.Device) -> tuple[bool, str]:
+    rate = ceilings.bandwidth(device) if dtype is None else ceilings.products(device, dtype)
+    return True, str(rate) if rate.per_second else "the device's clock did not advance"
 
 
 def checks(device: runtime.Device) -> dict[str, Check]:
@@ -74,9 +60,9 @@ def checks(device: runtime.Device) -> dict[str, Check]:
         for precision in case.precisions
     }
     if not targets.get_target(device.target).simulated:
-        found["bandwidth"] = partial(_rate, "Add", F32, (256, 2048, 6144))
-        found["matmul speed, fp32"] = partial(_rate, "MatMul", F32, (128, 1024, 4096))
-        found["matmul speed, fp16"] = partial(_rate, "MatMul", F16, (128, 1024, 4096))
+        found["bandwidth"] = partial(_speed, None)
+        found["matmul speed, fp32"] = partial(_speed, F32)
+        found["matmul speed, fp16"] = partial(_speed, F16)
     return found
 
 
