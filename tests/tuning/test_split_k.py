@@ -6,8 +6,8 @@ from tuning.kit import problems
 import redkiln
 from redkiln.plan import Pointer, read_bundle
 from redkiln.tuning.choices import Choices
-from redkiln.tuning.database import Choice
 from redkiln.tuning.configs import to_text
+from redkiln.tuning.database import Choice
 
 DEEP = 700
 

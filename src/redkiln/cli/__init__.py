@@ -5,7 +5,21 @@ from typing import Annotated
 
 import typer
 
-from redkiln.cli import build, cache, doctor, inspect, ort, panel, rocm, run, selftest, serve, tune
+from redkiln.cli import (
+    bench,
+    build,
+    cache,
+    doctor,
+    inspect,
+    ort,
+    panel,
+    rocm,
+    run,
+    selftest,
+    serve,
+    tune,
+    tune_db,
+)
 from redkiln.errors import Error
 from redkiln.progress import SHOWN
 from redkiln.version import __version__
@@ -14,7 +28,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(run.run)
 app.command()(build.build)
 app.command()(tune.tune)
+app.add_typer(tune_db.app, name="tune-db")
 app.command()(inspect.inspect)
+app.command()(bench.bench)
 app.add_typer(rocm.app, name="rocm")
 app.command()(serve.serve)
 app.command(context_settings={"allow_interspersed_args": False})(ort.ort)

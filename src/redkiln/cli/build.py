@@ -1,4 +1,3 @@
-import re
 import time
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +10,14 @@ from redkiln.errors import InputError
 
 def build(
     model: common.ModelArgument,
-    target: Annotated[list[str], typer.Option("--target", help="Chips, such as gfx1030,gfx1100, or cpu.")],
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--target",
+            help="Chips or families, such as gfx1030,rdna3,cpu. Default: REDKILN_TARGETS or ROCm's own "
+            "variables, else the GPUs present, else common AMD chips.",
+        ),
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The bundle. Default: the model's name with .rkb.")
     ] = None,
@@ -19,19 +25,30 @@ def build(
     precision: common.PrecisionOption = "model",
     backend: common.BackendOption = None,
     keep_fp32: common.KeepOption = None,
+    cluster: common.ClusterOption = None,
 ) -> None:
     """Compile a model into a bundle. This needs no GPU and no ROCm."""
     import redkiln
+    from redkiln.compiler.api import targets_for
 
     start, output = time.perf_counter(), output or Path(f"{model.stem}.rkb")
     if common.is_bundle(model):
         raise InputError(f"{model} is a bundle already. Give the model that it was built from.")
     if output.exists() and model.exists() and output.samefile(model):
         raise InputError(f"the bundle would overwrite the model {model}. Give another name with -o.")
-    targets = [name for text in target for name in re.split(r"[,;\s]+", text) if name]
+    choice = targets_for(target or None)
+    targets = [chosen.name for chosen in choice.targets]
+    if not target:
+        print(choice, flush=True)
     shapes = common.parse_shapes(shape)
     bundle = redkiln.build(
-        model, targets, shapes=shapes, precision=precision, backend=backend, keep_fp32=keep_fp32 or ()
+        model,
+        targets,
+        shapes=shapes,
+        precision=precision,
+        backend=backend,
+        keep_fp32=keep_fp32 or (),
+        cluster=cluster,
     )
     bundle.save(output)
     for plan in bundle.plans:

@@ -32,6 +32,9 @@ KeepOption = Annotated[
     list[str] | None,
     typer.Option("--keep-fp32", metavar="NODE", help="A node that --precision must not narrow."),
 ]
+ClusterOption = Annotated[
+    str | None, typer.Option("--cluster", metavar="ADDRESS", help="A Dask scheduler, whose workers do the work.")
+]
 TuneOption = Annotated[
     str, typer.Option("--tune", help="off, or time configs on the device first: quick, full or exhaustive.")
 ]

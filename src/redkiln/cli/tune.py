@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from redkiln import settings
 from redkiln.cli import common
 from redkiln.cli.rocm_text import say
 from redkiln.errors import InputError
 
 if TYPE_CHECKING:
+    from redkiln.compiler.shapes import Request
+    from redkiln.compiler.tuner import Tuner
+    from redkiln.plan import Signature
+    from redkiln.runtime import Device
+    from redkiln.targets import Target
     from redkiln.tuning.notation import Problem
     from redkiln.tuning.session import Session
 
@@ -32,48 +37,81 @@ def tune(
     shape: common.ShapeOption = None,
     inputs: common.InputsOption = None,
     keep_fp32: common.KeepOption = None,
+    cluster: common.ClusterOption = None,
+    target: Annotated[
+        list[str] | None, typer.Option("--target", help="With --cluster: only the workers with these chips.")
+    ] = None,
 ) -> None:
     """Time kernels' configs on a device, and keep the fastest for every later compile and build."""
-    from redkiln.compiler.api import planner_for
-    from redkiln.compiler.shapes import checked_shapes, request_for, require_all
+    from redkiln.compiler.api import options_for, target_of
+    from redkiln.compiler.planner import Planner
+    from redkiln.compiler.sources import Source
     from redkiln.compiler.tuner import Tuner
     from redkiln.runtime import open_device
-    from redkiln.runtime.program.inputs import check_inputs
-    from redkiln.tuning import Tuning, lists, models
+    from redkiln.tuning import lists, models
+    from redkiln.tuning.options import Tuning, tuning_for
 
-    start, tuning = time.perf_counter(), Tuning(effort, limit, seconds, log)
+    start, tuning = time.perf_counter(), tuning_for(Tuning(effort, limit, seconds, log))
     if common.is_bundle(source):
         raise InputError(f"{source} is a bundle. Tune the model that it was built from, and build it again.")
+    if target and not cluster:
+        raise InputError("tuning needs the chip itself. Name a --device, or give --target with --cluster.")
+    if log and log.exists() and source.exists() and log.samefile(source):
+        raise InputError(f"the log would be appended to {source}. Give --log another name.")
     problems = _tunable(source) if lists.is_list(source) else None
-    opened = open_device(device)
-    say(f"Device: {opened.reason}", error=True)
     model = source if problems is None else models.problem_model(*problems)
-    planner = planner_for(model, opened, precision, backend, keep_fp32 or (), tune=tuning)
-    signature = planner.source.signature
-    fixed, values = checked_shapes(signature, common.parse_shapes(shape)), {}
-    if inputs:
-        values = check_inputs(signature, common.read_arrays(inputs, signature), lambda array: array)
+    read = Source(model)
+    example = _example(read.signature, common.parse_shapes(shape), inputs)
+
+    def planner(chip: Target, opened: Device | None = None) -> Planner:
+        return Planner(read, options_for(precision, backend, keep_fp32 or (), chip), chip, opened, tuning)
+
+    if cluster is None:
+        opened = open_device(device)
+        say(f"Device: {opened.reason}", error=True)
+        failed = _run(Tuner(planner(target_of(opened), opened), *example), problems)
     else:
+        from redkiln.compiler import remote
+        from redkiln.tuning.cluster import Cluster
+
+        chips, failed = [name for text in target or () for name in text.replace(",", " ").split()], False
+        with Cluster(cluster) as machines:
+            for (chip, units), workers in remote.groups(machines, device, chips).items():
+                say(f"{chip.name} with {units} compute units, on {len(workers)} workers", error=True)
+                with remote.tuner(machines, workers, device, model, planner(chip), units, example) as tuner:
+                    failed |= _run(tuner, problems)
+    say(f"Tuned in {time.perf_counter() - start:.1f} s. The choices are in {settings.TUNING_DB.get()}.")
+    raise typer.Exit(int(failed))
+
+
+def _example(
+    signature: Signature, shapes: dict[str, Any], inputs: Path | None
+) -> tuple[Request, dict[str, Any]]:
+    """The sizes to tune for, and the inputs' values if there are any."""
+    from redkiln.compiler.shapes import checked_shapes, request_for, require_all
+    from redkiln.runtime.program.inputs import check_inputs
+
+    fixed = checked_shapes(signature, shapes)
+    if inputs is None:
         require_all(signature, fixed)
-    request = (
-        request_for(signature, fixed, {name: x.shape for name, x in values.items()}) if values else fixed
-    )
-    tuner = Tuner(planner, request, values)
+        return fixed, {}
+    values = check_inputs(signature, common.read_arrays(inputs, signature), lambda array: array)
+    return request_for(signature, fixed, {name: x.shape for name, x in values.items()}), values
+
+
+def _run(tuner: Tuner, problems: list[Problem] | None) -> bool:
+    """Whether some problem failed."""
     try:
         tuner.explore()
         if problems is None:
-            tuner.conclude()
+            tuner.judge()
         else:
             tuner.session.store_as_listed(problems)
     except KeyboardInterrupt:
         say("Interrupted. What was measured is kept: the same command goes on from here.", error=True)
         raise typer.Exit(130) from None
     _report(tuner.session)
-    say(
-        f"Tuned in {time.perf_counter() - start:.1f} s. The choices are in {tuner.session.notebook.database.path}."
-    )
-    if any(outcome.failure for outcome in tuner.session.outcomes.values()):
-        sys.exit(1)
+    return any(outcome.failure for outcome in tuner.session.outcomes.values())
 
 
 def _tunable(path: Path) -> list[Problem]:
@@ -89,6 +127,9 @@ def _tunable(path: Path) -> list[Problem]:
 
 
 def _report(session: Session) -> None:
+    if not session.problems:
+        say("No kernel has more than one config, so there is nothing to tune.")
+        return
     say(f"{'untuned':>10} {'tuned':>10} {'tried':>6} {'failed':>6}  problem (times in microseconds)")
     for problem in session.problems:
         outcome = session.outcomes[problem]

@@ -2,23 +2,27 @@
 
 import contextlib
 import dataclasses
+import itertools
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from redkiln import settings
+from redkiln import settings, topology
 from redkiln.backends import default_backend
 from redkiln.compiler.options import Options, names
 from redkiln.compiler.planner import Planner
 from redkiln.compiler.shapes import checked_shapes, request_for, require_all
 from redkiln.compiler.sources import Source
-from redkiln.errors import InputError, TargetError
+from redkiln.errors import DeviceError, InputError, TargetError
 from redkiln.frontends import NeedsValue
 from redkiln.graph.ops.custom import CustomOperator
 from redkiln.plan import Bundle, Plan
 from redkiln.runtime import Device, Program, open_device
+from redkiln.runtime.discovery import present_gpus
 from redkiln.targets import Target, get_target
+from redkiln.targets.lists import Choice, choose_targets
 from redkiln.tuning.options import Tuning, tuning_for
 
 
@@ -65,26 +69,49 @@ def compile(
 
 def build(
     model: Any,
-    targets: str | Iterable[str],
+    targets: str | Iterable[str] | None = None,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str = "model",
     backend: str | None = None,
     keep_fp32: Iterable[str] = (),
     operators: Iterable[CustomOperator] = (),
+    cluster: str | None = None,
 ) -> Bundle:
-    """Compile `model` for each of `targets`, with no device. `shapes` must fix all open dimensions."""
-    chosen = {target.name: target for target in map(get_target, names(targets))}
+    """Compile `model` for each of `targets`, with no device. `shapes` must fix all open dimensions.
+
+    `cluster` is the address of a Dask scheduler, whose workers then share the targets among them.
+    """
+    chosen = {target.name: target for target in targets_for(targets).targets}
     keep_fp32 = names(keep_fp32)
-    options = {name: _options(precision, backend, keep_fp32, target) for name, target in chosen.items()}
-    if not chosen:
-        raise InputError("there is no target to build for. Name at least one, such as gfx1100 or cpu.")
+    options = {name: options_for(precision, backend, keep_fp32, target) for name, target in chosen.items()}
     source = Source(model, operators)
     fixed = checked_shapes(source.signature, shapes)
     require_all(source.signature, fixed)
-    return Bundle(
-        source.signature, tuple(Planner(source, options[t.name], t).plan(fixed) for t in chosen.values())
-    )
+    wanted = [(Planner(source, options[name], target), fixed) for name, target in chosen.items()]
+    if cluster is None:
+        return Bundle(source.signature, tuple(planner.plan(request) for planner, request in wanted))
+    if operators:
+        raise InputError("a cluster's workers do not have your operators. Build this model without it.")
+    from redkiln.compiler import remote
+
+    return Bundle(source.signature, remote.build(cluster, model, wanted))
+
+
+def targets_for(given: str | Iterable[str] | None) -> Choice:
+    choice = choose_targets(given, _present_chips)
+    logging.getLogger("redkiln").info("%s", choice)
+    return choice
+
+
+def _present_chips() -> list[str]:
+    """AMD's come from the kernel, so that they are found with no ROCm installed."""
+    gpus = topology.visible(topology.gpus(settings.SYSTEM_ROOT.get()))
+    chips = [chip for chip in map(topology.reported_chip, gpus) if chip != topology.UNKNOWN]
+    with contextlib.suppress(DeviceError):
+        for number in itertools.count() if "cuda" in present_gpus() else ():
+            chips.append(open_device(f"cuda:{number}").target)
+    return chips
 
 
 def planner_for(
@@ -96,11 +123,11 @@ def planner_for(
     operators: Iterable[CustomOperator] = (),
     tune: str | Tuning = "off",
 ) -> Planner:
-    options, tuning = _options(precision, backend, keep_fp32, target_of(device)), tuning_for(tune)
+    options, tuning = options_for(precision, backend, keep_fp32, target_of(device)), tuning_for(tune)
     return Planner(Source(model, operators), options, target_of(device), device, tuning)
 
 
-def _options(precision: str, backend: str | None, keep_fp32: Iterable[str], target: Target) -> Options:
+def options_for(precision: str, backend: str | None, keep_fp32: Iterable[str], target: Target) -> Options:
     kept = tuple(sorted(names(keep_fp32)))
     return Options(precision, backend or default_backend(target), kept, settings.MLIR_ENABLE_SPLITK.get())
 

@@ -68,7 +68,7 @@ def _gemm(job: "Job", node: Node, template: Any) -> Line:
 def _conv(job: "Job", node: Node, template: Any) -> Line:
     dtype, attrs, last = job.precision.multiplied(node), node.attrs, node.rank - 1
     x, w = job.operand(node.inputs[0]), job.factor(node.inputs[1], dtype)
-    flags = {
+    flags: dict[str, Any] = {
         "F": 1,
         "f": "GN01C" if isinstance(w, Weight) or _is_swapped(w, 1, last) else "GNC01",
         "I": "N01GC" if _is_swapped(x, 1, last) else "NGC01",

@@ -1,6 +1,8 @@
 """The processes of a search. Candidates are traced, compiled and loaded in many, and timed one at a time."""
 
 import contextlib
+import hashlib
+import os
 import queue
 import tempfile
 import threading
@@ -9,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
+
+from filelock import FileLock
 
 from redkiln import dtypes, settings
 from redkiln.errors import DeviceError
@@ -74,6 +78,17 @@ class Bench:
         return self._threads.submit(ask)
 
     @contextlib.contextmanager
+    def _machine_turn(self) -> Iterator[None]:
+        """Other searches on this machine, such as a cluster's workers, may have the same device."""
+        visible = sorted(item for item in os.environ.items() if item[0].endswith("_VISIBLE_DEVICES"))
+        name = hashlib.sha256(repr((os.getuid(), self._device, visible)).encode()).hexdigest()[:16]
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # One that has been suspended must not stop us for ever.
+                lock = FileLock(self._folder.with_name(f"redkiln-timing-{name}.lock"))
+                stack.enter_context(lock.acquire(_RUN_PATIENCE, poll_interval=0.005))
+            yield
+
+    @contextlib.contextmanager
     def seat(self) -> Iterator[Callable[[Trial, Trial], float]]:
         """Yields `measure(reference, trial)`, which gives the trial's seconds or raises Failure."""
         took: dict[str, float] = {}
@@ -88,7 +103,7 @@ class Bench:
             name = reference["launches"][-1]["binary"]["code"]
             try:
                 timer.ask(["load", reference, trial], _BUILD_PATIENCE)
-                with self._turn:
+                with self._turn, self._machine_turn():
                     start = time.monotonic()
                     patience = _RUN_PATIENCE + _SLOWEST * took[name] if name in took else _BUILD_PATIENCE
                     seconds = timer.ask(["run", trial], patience)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from redkiln import settings
@@ -27,7 +27,7 @@ class Choices:
     """Serves as `Lowering`'s `choose`."""
 
     configs: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by problem
-    misses: str = ""  # the prefix of the lists that get the problems which have no config
+    misses: Callable[[str], None] | None = None  # is told of each problem that has no config
 
     @classmethod
     def load(cls, chip: str, units: int, exactly: bool) -> "Choices":
@@ -44,7 +44,13 @@ class Choices:
                 _note_once(f"{settings.MLIR_TUNING_DB.variable} names {path}, which does not exist.")
         found = [row for row in found if row.units == units or not exactly]
         found.sort(key=lambda row: -abs(row.units - units))
-        return cls({row.problem: row.config for row in found}, settings.MLIR_TUNING_CFG.get())
+        prefix = settings.MLIR_TUNING_CFG.get()
+        misses = functools.partial(lists.add_miss, prefix) if prefix else None
+        return cls({row.problem: row.config for row in found}, misses)
+
+    def note_miss(self, problem: str) -> None:
+        if problem and self.misses:
+            self.misses(problem)
 
     @property
     def digest(self) -> str:
@@ -61,6 +67,5 @@ class Choices:
                 f"The tuned config {self.configs[problem]} is not valid for this kernel of `{problem}`, so "
                 "the cost model chooses. Tune again to replace it."
             )
-        if problem and self.misses:
-            lists.add_miss(self.misses, problem)
+        self.note_miss(problem)
         return configs[0]

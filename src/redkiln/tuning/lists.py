@@ -31,7 +31,7 @@ def is_list(path: Path) -> bool:
         return False
     with open(path, "rb") as file:
         head = decode(file.read(1 << 16))
-    return not re.search(r"[\x00-\x08\x0e-\x19]|func\.func|ir_version", head)
+    return not re.search(r"[\x00-\x08\x0e-\x19]|func\.func|ir_?[vV]ersion", head)
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -5,28 +5,19 @@ import dataclasses
 import itertools
 import json
 import logging
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from redkiln.errors import Error
 from redkiln.lowering.lower import Variant
-from redkiln.plan import Plan, Signature
 from redkiln.progress import progress
-from redkiln.runtime import Device, Program
 from redkiln.tuning.configs import to_text
 from redkiln.tuning.database import Choice, Database
 from redkiln.tuning.notation import Problem
 from redkiln.tuning.options import Tuning
 from redkiln.tuning.search import Measurement, Outcome, count_candidates
-from redkiln.tuning.timer import noise
 
 _CLEAR_GAIN = 1.1
-_TURNS = 5
-_TURN_SECONDS = 0.03
 _log = logging.getLogger("redkiln")
 
 Problems = Mapping[str, Sequence[Variant]]
@@ -75,6 +66,12 @@ class Session:
                     if outcome.failure:
                         _log.warning("`%s` is not tuned: %s", outcome.problem, outcome.failure)
                     self._store([outcome])
+
+    def remember(self, outcome: Outcome) -> None:
+        """Keep measurements that were made elsewhere."""
+        configs = self.problems[outcome.problem][0].configs
+        for rank, measurement in outcome.measurements.items():
+            self.notebook.remember(outcome.problem, to_text(configs[rank]), measurement)
 
     def choice(self, outcome: Outcome) -> Choice:
         assert outcome.best is not None
@@ -129,6 +126,15 @@ class Session:
         found = (outcome for outcome in self.outcomes.values() if outcome.best and outcome.gain > least_gain)
         return {outcome.problem: self.choice(outcome).config for outcome in found}
 
+    def configs(self) -> dict[str, str]:
+        """For the model's plan. A problem for which there was no time keeps what an earlier search chose."""
+        untimed = (outcome.problem for outcome in self.outcomes.values() if outcome.best is None)
+        return {name: text for name in untimed if (text := self.notebook.incumbent(name))} | self.winners()
+
+    @property
+    def is_complete(self) -> bool:
+        return all(outcome.is_complete for outcome in self.outcomes.values())
+
     def judge(self, race: Callable[[dict[str, str]], tuple[float, float] | None]) -> None:
         """Keep the winners if the model is no slower with them; else only the clear ones; else none.
 
@@ -147,37 +153,3 @@ class Session:
         for outcome in losers:
             outcome.best = 0
         self._store(losers)
-
-
-def race(
-    signature: Signature, device: Device, plans: Sequence[Plan], feeds: Iterator[Mapping[str, np.ndarray]]
-) -> tuple[float, float] | None:
-    """The seconds of two plans, which take turns, on the first of `feeds` that the model accepts."""
-    with Program(signature, device, plans[:1]) as first, Program(signature, device, plans[1:]) as second:
-        for feed in feeds:
-            try:
-                once = min(first.time(feed, 1))
-            except Error as error:
-                reason = error
-                continue
-            repeats = int(min(max(_TURN_SECONDS / max(once, 1e-9), 1), 50))
-            turns = [
-                [statistics.median(program.time(feed, repeats)) for program in (first, second)]
-                for _ in range(_TURNS if once < 1 else 1)
-            ]
-            untuned, tuned = map(min, zip(*turns, strict=True))
-            return untuned, tuned
-    _log.warning(
-        "The tuned model is not compared with the untuned one, which fails on test inputs: %s", reason
-    )
-    return None
-
-
-def feeds_for(
-    inputs: Mapping[str, tuple[np.dtype, tuple[int, ...]]], values: Mapping[str, np.ndarray]
-) -> Iterator[dict[str, np.ndarray]]:
-    """The caller's `values`, completed with noise, and then with ones."""
-    yield {
-        name: noise(kind, int(np.prod(shape))).reshape(shape) for name, (kind, shape) in inputs.items()
-    } | {**values}
-    yield {name: np.ones(shape, kind) for name, (kind, shape) in inputs.items()} | {**values}

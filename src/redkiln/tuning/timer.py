@@ -36,7 +36,7 @@ def noise(dtype: np.dtype, count: int, seed: int = 0) -> np.ndarray:
     """Wide integers are mostly indices or masks, for which 0 and 1 are valid."""
     random, period = np.random.default_rng(seed), min(count, 1_000_003)
     if dtype in dtypes.FLOATS:
-        values = random.standard_normal(period, np.float32)
+        values: np.ndarray = random.standard_normal(period, np.float32)
     else:
         values = random.integers(0, 256 if dtype in dtypes.INTEGERS and dtype.itemsize == 1 else 2, period)
     return np.resize(values.astype(dtype), count)
@@ -114,7 +114,9 @@ class Subject:
         return [span]
 
     def _chain(self, trial: Trial, count: int) -> Replay:
-        places = {name: self._place(name, buffer) for name, buffer in trial["buffers"].items()}
+        # Outputs are reset even if the trial does not name them, or it could pass on another's results.
+        buffers = trial["buffers"] | self._tensors
+        places = {name: self._place(name, buffer) for name, buffer in buffers.items()}
         steps, items = list(zip(self.load(trial), trial["launches"], strict=True)), list[Item]()
         for turn, (function, launch) in itertools.product(range(count), steps):
             arguments = [
@@ -170,7 +172,7 @@ class Subject:
 
     def is_right(self, narrow: str | None) -> bool:
         """Of the last run. `narrow` is a type to which factors are rounded, whatever memory holds."""
-        types = [narrow, *(buffer["dtype"] for buffer in self.reference["buffers"].values())]
+        types = [narrow or "", *(buffer["dtype"] for buffer in self.reference["buffers"].values())]
         tolerance = max(_TOLERANCES.get(name, 0) for name in types)
         return all(is_close(self._actual[name], wanted, tolerance) for name, wanted in self._expected.items())
 

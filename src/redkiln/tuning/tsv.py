@@ -4,7 +4,7 @@ import contextlib
 import csv
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -92,13 +92,14 @@ def _as_foreign(choice: Choice) -> ForeignRow:
     return ForeignRow(choice.chip, choice.units, "", choice.problem, choice.config, rest)
 
 
-def to_text(rows: Iterable[Choice | ForeignRow], layout: str) -> str:
+def to_text(rows: Sequence[Choice | ForeignRow], layout: str | None = None, chiplets: int = 1) -> str:
     """Other generators' lines come first, so that theirs is the one that they find."""
+    layout = layout or ("new" if any(isinstance(row, ForeignRow) and row.chiplets for row in rows) else "old")
     lines = ["# " + "\t".join(LAYOUTS[layout])]
     for given in sorted(rows, key=lambda row: isinstance(row, Choice)):
         row = _as_foreign(given) if isinstance(given, Choice) else given
         if layout == "new":
-            cells = [row.chiplets or "1", row.problem, row.config, *row.rest]
+            cells = [row.chiplets or str(chiplets), row.problem, row.config, *row.rest]
         else:
             has_new_columns = row.chiplets or isinstance(given, Choice)
             cells = [row.problem, row.config, *(row.rest[:1] if has_new_columns else row.rest)]
