@@ -132,6 +132,27 @@ def test_names_that_cpp_has_taken():
         )
 
 
+@pytest.mark.parametrize("backend", ["llvm", pytest.param("cpp", marks=pytest.mark.ci)])
+@pytest.mark.parametrize("chip", ["gfx1100", "gfx1201"])
+@pytest.mark.parametrize("turns", [0, 1])
+def test_what_needs_all_lanes_stays_out_of_the_branch_that_uses_it(backend, chip, turns):
+    @k.jit
+    def first_lane_stores(x, y):
+        matrix = k.Matrix(x.dtype)
+        a = x.load(16 * k.thread_id(), k.target().matrix[0].a_count, align=16)
+        c = matrix.multiply(a, a, matrix.zeros())
+        for _ in range(turns):
+            c = matrix.multiply(a, a, c)
+        other = k.shuffle_xor(a[0], 16)
+        if k.lane_id() == 0:
+            y.store(0, c + other)
+
+    assembly = first_lane_stores.lower(chip, X.astype(np.float16), X, backend=backend).assembly()
+    before, after = re.split(r"v_cmpx|saveexec", assembly, maxsplit=1)
+    assert before.count("v_wmma") == 1 + turns and "v_permlanex16" in before
+    assert "v_wmma" not in after and "v_permlanex16" not in after
+
+
 def build(proto, feed, chip):
     shapes = {name: x.shape for name, x in feed.items()}
     return redkiln.build(proto, [chip], shapes=shapes, precision="fp16", backend="cpp").plans[0]

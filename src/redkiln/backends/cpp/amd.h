@@ -51,6 +51,13 @@ INLINE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 //== fast_log2
 INLINE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 
+//== pin
+// The compiler must not move what makes this value into a branch that only some lanes take.
+template <class T> INLINE T pin(T &value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
 //== shuffle_word
 INLINE u32 shuffle_word(u32 word, int lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, word); }
 
@@ -59,7 +66,8 @@ template <int MASK> INLINE u32 shuffle_xor_word(u32 word) {
 #if defined(__GFX10__) || defined(__GFX11__) || defined(__GFX12__)
   constexpr u32 FLIPS = 0x11111111u * (MASK & 15);
   if constexpr (MASK < 16) return __builtin_amdgcn_mov_dpp(int(word), 0x160 + MASK, 15, 15, true);
-  else return __builtin_amdgcn_permlanex16(word, word, 0x76543210 ^ FLIPS, 0xfedcba98 ^ FLIPS, false, true);
+  word = __builtin_amdgcn_permlanex16(word, word, 0x76543210 ^ FLIPS, 0xfedcba98 ^ FLIPS, false, true);
+  return pin(word);
 #else
   if constexpr (MASK < 4) return __builtin_amdgcn_mov_dpp(int(word), 0xe4 ^ 0x55 * MASK, 15, 15, true);
   else if constexpr (MASK < 32) return __builtin_amdgcn_ds_swizzle(word, MASK << 10 | 31);

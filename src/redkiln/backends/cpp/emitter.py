@@ -10,6 +10,7 @@ from redkiln.backends.cpp.expressions import element, elementwise, enclosed, lit
 from redkiln.backends.cpp.memory import MemoryOps
 from redkiln.backends.cpp.prelude import prelude
 from redkiln.backends.cpp.writer import Writer, identifier, vector
+from redkiln.backends.pinning import wmma_results
 from redkiln.kernel_ir import Block, Kernel, Op, buffer_access
 from redkiln.kernel_ir.ops import MEMORY, ORDER
 from redkiln.targets import Target, matrix_instruction
@@ -44,6 +45,7 @@ class _Emitter:
         self.kernel, self.target, self.w = kernel, target, Writer(kernel)
         self.memory = MemoryOps(self.w, target)
         self._constants: set[int] = set()
+        self._pinned = wmma_results(kernel)
         self._location = ""
 
     def function(self, symbol: str) -> str:
@@ -102,6 +104,8 @@ class _Emitter:
                 w.define(op.results[0], f"int({_POSITIONS[op.name]}.{'xyz'[op.attrs.get('axis', 0)]})")
             else:
                 getattr(self, f"_{op.name}", self.elementwise)(op)
+            for result in filter(self._pinned.__contains__, op.results):
+                w.line(f"pin({w.texts[result]});")
 
     def elementwise(self, op: Op) -> None:
         result, source = self.kernel.types[op.results[0]], self.kernel.types[op.args[-1]].dtype

@@ -9,9 +9,10 @@ import numpy as np
 from redkiln.backends.llvm.conversions import convert
 from redkiln.backends.llvm.dialect import Access, Dialect
 from redkiln.backends.llvm.writer import BITS, Value, constant
+from redkiln.backends.pinning import wmma_results
 from redkiln.dtypes import FLOATS, HALVES, SIGNED, DType
 from redkiln.kernel_ir import Block, Op
-from redkiln.kernel_ir.ops import ORDER
+from redkiln.kernel_ir.ops import GROUP, ORDER
 from redkiln.targets import matrix_instruction
 
 # For floats, for signed integers, and for unsigned ones and bools.
@@ -68,6 +69,7 @@ class _Emitter:
             dialect.values,
         )
         self.metadata: list[str] = []
+        self.pinned = wmma_results(dialect.kernel)
 
     def module(self) -> str:
         parameters = []
@@ -97,6 +99,10 @@ class _Emitter:
                 values[op.results[0]] = result
             elif result:
                 values.update(zip(op.results, result, strict=True))
+            for number in filter(self.pinned.__contains__, op.results):
+                held = values[number]
+                call = f'call {held.type} asm "", "=v,0"({held}) convergent nounwind memory(none)'
+                values[number] = self.w.value(held.element, held.width, call)
         return [values[number] for number in block.yields]
 
     def op(self, op: Op, args: list[Value]) -> Value | list[Value] | None:
@@ -112,6 +118,8 @@ class _Emitter:
             return (w.binary if operation == "fdiv" else self.dialect.divide)(operation, *args)
         if name in ("thread_id", "block_id", "grid_size"):
             return self.dialect.position(name, op.attrs.get("axis", 0))
+        if name in GROUP:
+            return self.dialect.group(op, args)
         if name.startswith("fast_"):
             return self.dialect.fast(name.removeprefix("fast_"), *args)
         if name in ORDER:
@@ -139,7 +147,7 @@ class _Emitter:
         return self.w.value(a.element, a.width, f"fneg {a}")
 
     def _fma(self, op: Op, *args: Value) -> Value:
-        return self.w.apply(self.dialect.fma, *args)
+        return self.w.apply(self.dialect.fma(op), *args)
 
     def _select(self, op: Op, condition: Value, a: Value, b: Value) -> Value:
         return self.w.select(condition, a, b)
