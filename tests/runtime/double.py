@@ -13,7 +13,7 @@ import threading
 import traceback
 from collections import Counter
 from ctypes import c_float, c_int, c_size_t, c_void_p
-from functools import partial
+from functools import partial, partialmethod
 from types import SimpleNamespace
 
 import numpy as np
@@ -201,6 +201,7 @@ class Library:
 
     def fill_job(self, size, address, pitch, value, width, height):
         assert size in (1, 2, 4) and width and height and pitch >= width * size and address % size == 0
+        assert size == 1 or height == 1, "HIP 6.3 gets this wrong in a graph"
 
         def job():
             start = self.reachable(address, (height - 1) * pitch + width * size, address < FAR)
@@ -208,14 +209,13 @@ class Library:
 
         return job
 
-    def fill_rows(self, size, address, pitch, value, width, height, stream):
-        self.queue(stream, self.fill_job(size, address, pitch, value, width, height))
+    def fill_rows(self, address, pitch, value, width, height, stream):
+        self.queue(stream, self.fill_job(1, address, pitch, value, width, height))
 
-    def __getattr__(self, name):
-        size = int(name[-1]) if name.startswith("fill_") else super().__getattribute__(name)
-        if name.startswith("fill_rows"):
-            return partial(self.fill_rows, size)
-        return lambda address, value, n, stream: self.fill_rows(size, address, n * size, value, n, 1, stream)
+    def fill(self, size, address, value, count, stream):
+        self.queue(stream, self.fill_job(size, address, count * size, value, count, 1))
+
+    fill_1, fill_2, fill_4 = partialmethod(fill, 1), partialmethod(fill, 2), partialmethod(fill, 4)
 
     def copy_3d(self, parameters, stream):
         self.queue(stream, self.copy_3d_job(parameters))

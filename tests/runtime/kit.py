@@ -131,10 +131,9 @@ def with_variable(target_name):
     """The kernel `add`, in a module that also holds `table`, four int32."""
     target, backend = get_target(target_name), get_backend("llvm")
     source = backend.source(trace("add", target), target)
-    space = "addrspace(1)" if target.is_gpu else ""
-    text = (
-        f"{source.text}\n@table = protected {space} global [4 x i32] [i32 1, i32 2, i32 3, i32 4], align 16\n"
-    )
+    # On AMD it is what HIP C++ calls __constant__: kernels only read it, but the host may write it.
+    space = {"amd": "addrspace(4) constant", "nvidia": "addrspace(1) global", "cpu": "global"}[target.kind]
+    text = f"{source.text}\n@table = protected {space} [4 x i32] [i32 1, i32 2, i32 3, i32 4], align 16\n"
     with Workers() as workers:
         code = backend.compile(dataclasses.replace(source, text=text), target, workers)
     return dataclasses.replace(compiled(target_name)["add"], code=code)

@@ -108,30 +108,38 @@ def copies(target: Strided, source: Strided) -> list[Copy]:
     ]
 
 
-def _fill_by_doubling(target: Strided, element: bytes) -> list[Fill | Copy]:
-    """No driver sets 8 bytes at a time, so set the first element, and copy what is set again and again."""
-    words = (int.from_bytes(element[at : at + 4], "little") for at in (0, 4))
-    operations: list[Fill | Copy] = [
-        Fill(target.span.at(4 * i), word, 4, 1, 1, 4) for i, word in enumerate(words)
-    ]
-    for axis in reversed(range(len(target.shape))):
+def _spread(span: Span, width: int, axes: Sequence[Axis]) -> list[Copy]:
+    """Copy the first `width` bytes along each axis in turn, doubling what is set at each step."""
+    operations: list[Copy] = []
+    done_so_far = Strided(span, np.dtype(np.uint8), (width,), (1,))
+    for length, stride in axes:
+        _, dtype, shape, strides = done_so_far
         done = 1
-        while count := min(done, target.shape[axis] - done):
-            source = target._replace(shape=(1,) * axis + (count, *target.shape[axis + 1 :]))
-            operations += copies(source._replace(span=target.span.at(done * target.strides[axis])), source)
+        while count := min(done, length - done):
+            source = Strided(span, dtype, (count, *shape), (stride, *strides))
+            operations += copies(source._replace(span=span.at(done * stride)), source)
             done += count
+        done_so_far = Strided(span, dtype, (length, *shape), (stride, *strides))
     return operations
 
 
 def fills(target: Strided, element: bytes) -> Sequence[Fill | Copy]:
-    """Operations that must run in this order."""
+    """Operations that must run in this order.
+
+    No driver sets 8 bytes at a time, and HIP 6.3's graphs set the wrong places if there are several rows
+    of anything but bytes. There the start is set, and copied to the rest.
+    """
     if 0 in target.shape:
         return []
-    # The shortest pattern, which every driver can set in any number of rows.
+    span, (width, axes) = target.span, _axes(target)
     size = next((n for n in (1, 2, 4) if element == element[:n] * (len(element) // n)), None)
     if size is None:
-        return _fill_by_doubling(target, element)
-    width, axes = _axes(target)
-    height, pitch = axes.pop(0) if axes and axes[0][1] >= width else (1, width)
+        words = [
+            Fill(span.at(at), int.from_bytes(element[at : at + 4], "little"), 4, 1, 1, 4) for at in (0, 4)
+        ]
+        return [*words, *_spread(span, 8, [(width // 8, 8), *axes])]
     value = int.from_bytes(element[:size], "little")
-    return [Fill(target.span.at(at), value, size, width // size, height, pitch) for at in _offsets(axes, 0)]
+    if size > 1:
+        return [Fill(span, value, size, width // size, 1, width), *_spread(span, width, axes)]
+    height, pitch = axes.pop(0) if axes and axes[0][1] >= width else (1, width)
+    return [Fill(span.at(at), value, 1, width, height, pitch) for at in _offsets(axes, 0)]

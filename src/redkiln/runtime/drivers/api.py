@@ -151,9 +151,6 @@ class Api(ABC):
     def copy(self, copy: Copy, stream: int) -> Request: ...
 
     @abstractmethod
-    def fill_rows(self, fill: Fill, stream: int) -> list[Request]: ...
-
-    @abstractmethod
     def add_copy(self, node: Sequence[Any], copy: Copy, context: int) -> Request: ...
 
     @abstractmethod

@@ -104,9 +104,7 @@ class CudaApi(Api):
         "module_load": ("cuModuleLoadDataEx", (P, P, c_uint, P, P)),
         "function_attribute": ("cuFuncSetAttribute", (P, c_int, c_int)),
         "copy_1d": ("cuMemcpyAsync", (P, P, c_size_t, P)),
-        "fill_rows_1": ("cuMemsetD2D8Async", (P, c_size_t, c_uint8, c_size_t, c_size_t, P)),
-        "fill_rows_2": ("cuMemsetD2D16Async", (P, c_size_t, ctypes.c_uint16, c_size_t, c_size_t, P)),
-        "fill_rows_4": ("cuMemsetD2D32Async", (P, c_size_t, c_uint, c_size_t, c_size_t, P)),
+        "fill_rows": ("cuMemsetD2D8Async", (P, c_size_t, c_uint8, c_size_t, c_size_t, P)),
         "add_memcpy": ("cuGraphAddMemcpyNode", (*NODE, P, P)),
         "add_memset": ("cuGraphAddMemsetNode", (*NODE, P, P)),
         "add_edges": ("cuGraphAddDependencies_v2", (P, P, P, P, c_size_t)),  # from 12.3 on
@@ -154,10 +152,6 @@ class CudaApi(Api):
         if copy.extent[1:] == (1, 1):
             return self.copy_1d, copy.target.address, copy.source.address, copy.extent[0], stream
         return self.copy_3d, _memcpy_3d(copy), stream
-
-    def fill_rows(self, fill: Fill, stream: int) -> list[Request]:
-        function = getattr(self, f"fill_rows_{fill.element_size}")
-        return [(function, fill.target.address, fill.pitch, fill.value, fill.width, fill.height, stream)]
 
     def add_copy(self, node: Sequence[Any], copy: Copy, context: int) -> Request:
         return self.add_memcpy, *node, _memcpy_3d(copy), context

@@ -188,8 +188,8 @@ class GpuDriver(Driver):
             fill = getattr(api, f"fill_{operation.element_size}")
             self._call(fill, operation.target.address, operation.value, operation.width, stream.value)
         elif isinstance(operation, Fill):
-            for request in api.fill_rows(operation, stream.value):
-                self._call(*request)
+            target, value, _, width, height, pitch = operation
+            self._call(api.fill_rows, target.address, pitch, value, width, height, stream.value)
         elif isinstance(operation, Callback):
             key = next(_callback_keys)
             _callbacks[key] = operation.function

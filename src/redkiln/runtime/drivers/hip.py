@@ -107,7 +107,7 @@ class HipApi(Api):
         "set_current": ("hipSetDevice", (c_int,)),
         "module_load": ("hipModuleLoadData", (P, P)),
         "copy_1d": ("hipMemcpyAsync", (P, P, c_size_t, c_int, P)),
-        "fill_rows_1": ("hipMemset2DAsync", (P, c_size_t, c_int, c_size_t, c_size_t, P)),
+        "fill_rows": ("hipMemset2DAsync", (P, c_size_t, c_int, c_size_t, c_size_t, P)),
         "add_memcpy": ("hipGraphAddMemcpyNode", (*NODE, P)),
         "add_memcpy_1d": ("hipGraphAddMemcpyNode1D", (*NODE, P, P, c_size_t, c_int)),
         "add_memset": ("hipGraphAddMemsetNode", (*NODE, P)),
@@ -173,13 +173,6 @@ class HipApi(Api):
         if copy.extent[1:] == (1, 1):
             return self.copy_1d, copy.target.address, copy.source.address, copy.extent[0], _kind(copy), stream
         return self.copy_3d, _memcpy_3d(copy), stream
-
-    def fill_rows(self, fill: Fill, stream: int) -> list[Request]:
-        target, value, size, width, height, pitch = fill
-        if size == 1:
-            return [(self.fill_rows_1, target.address, pitch, value, width, height, stream)]
-        function = getattr(self, f"fill_{size}")  # hipMemset2DAsync sets only bytes.
-        return [(function, target.address + row * pitch, value, width, stream) for row in range(height)]
 
     def add_copy(self, node: Sequence[Any], copy: Copy, context: int) -> Request:
         if copy.extent[1:] == (1, 1):

@@ -16,7 +16,7 @@ from redkiln.errors import DeviceError
 
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
-_SYMBOL_TABLE, _VARIABLE = 2, 1
+_SYMBOL_TABLE, _VARIABLE, _WRITABLE = 2, 1, 1
 _process = ctypes.CDLL(None)
 _numbers = itertools.count()
 _lock = threading.RLock()
@@ -32,7 +32,7 @@ def _jit() -> Any:
 
 
 def _symbols(code: bytes) -> tuple[dict[str, int], list[str]]:
-    """The size of each global variable that an ELF object defines, and the names that it needs."""
+    """The size of each writable global that an ELF object defines, and the names that it needs."""
     (start,), (count,) = struct.unpack_from("<Q", code, 40), struct.unpack_from("<H", code, 60)
     sections = [_SECTION.unpack_from(code, start + index * _SECTION.size) for index in range(count)]
     variables, needed = {}, []
@@ -43,7 +43,7 @@ def _symbols(code: bytes) -> tuple[dict[str, int], list[str]]:
                 name, is_global = code[at : code.index(0, at)].decode(), info >> 4
                 if is_global and not section and name != "_GLOBAL_OFFSET_TABLE_":
                     needed.append(name)
-                elif is_global and info & 15 == _VARIABLE:
+                elif is_global and info & 15 == _VARIABLE and sections[section][2] & _WRITABLE:
                     variables[name] = length
     return variables, needed
 

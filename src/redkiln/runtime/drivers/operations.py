@@ -119,7 +119,7 @@ class Copy(NamedTuple):
 class Fill(NamedTuple):
     target: Span
     value: int
-    element_size: int  # 1, 2 or 4
+    element_size: int  # 1, 2 or 4; only 1 if there are several rows
     width: int  # elements
     height: int
     pitch: int
