@@ -16,12 +16,14 @@ import numpy as np
 
 from redkiln.dtypes import DType
 from redkiln.errors import ModelError
+from redkiln.graph import limits
 from redkiln.symbolic import Dim, Expr, Shape, ShapeEnv, Var, variables
 
 Type: TypeAlias = tuple[DType, Shape]
 Rule: TypeAlias = Callable[..., "Node | None"]
 
 _SMALL = 4096  # elements: below this, what folding costs in memory does not matter
+_BROADCAST_BYTES = 1 << 26  # the most that folding reads of a broadcast
 
 
 class ShapeMismatch(ModelError):
@@ -159,6 +161,9 @@ class Graph:
         return node
 
     def _node(self, op: Op, inputs: tuple[Node, ...], attrs: Mapping[str, Any], kind: Type) -> Node:
+        limits.require_within(len(kind[1]), limits.MOST_RANK, "axes in a tensor")
+        count = math.prod(extent for extent in kind[1] if isinstance(extent, int))
+        limits.require_within(count, limits.MOST_ELEMENTS, "elements in a tensor")
         node = Node(self, next(self._ids), op, inputs, attrs, *kind, self.source)
         if op is READ_SIZE:
             self.size_readers[attrs["size"].atom] = node
@@ -186,6 +191,8 @@ class Graph:
             return None if values is None else self.sizes(values, dtype)
         # Folding must not blow up a broadcast, or unpack quantised weights.
         if count > _SMALL and count * dtype.itemsize > sum(map(_stored_bytes, arrays)) * 2:
+            return None
+        if any(array.nbytes > max(_stored_bytes(array) * 2, _BROADCAST_BYTES) for array in arrays):
             return None
         if count > _SMALL and dtype.itemsize > 1 and max(arrays, key=_stored_bytes).itemsize == 1:
             return None

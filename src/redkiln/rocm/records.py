@@ -107,7 +107,7 @@ def _connect(path: Path) -> Iterator[sqlite3.Connection]:
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)) as connection:
             yield connection
-    except sqlite3.Error as error:
+    except (sqlite3.Error, UnicodeDecodeError) as error:  # SQLite's message may quote the damage.
         raise InputError(f"{path} is damaged, or is not one of MIOpen's databases: {error}.") from None
 
 

@@ -137,7 +137,15 @@ def parse(text: str) -> list[Function]:
     level = _tree(text).children
     while level and not any(item.data == "function" and item.children[-1] for item in level):
         level = [inner for item in level for inner in _trees(item, "module", "function")]
-    return [_function(item) for item in level if item.data == "function" and item.children[-1]]
+    return [_checked_function(item) for item in level if item.data == "function" and item.children[-1]]
+
+
+def _checked_function(tree: Any) -> Function:
+    try:
+        return _function(tree)
+    except (RecursionError, ValueError) as error:  # Python reads no number of thousands of digits.
+        problem = "brackets nested too deeply" if isinstance(error, RecursionError) else "a number too long"
+        raise ModelError(f"{place_of(tree.children[0])}: the function has {problem} to be read") from None
 
 
 def _tree(text: str) -> Any:

@@ -39,7 +39,7 @@ class OnnxModel:
             inputs=tuple(port for port in inputs if port.name not in self._body.constants),
             outputs=tuple(reading.read_port(value, "output") for value in _typed_outputs(proto, raw)),
             optional_inputs=tuple(port for port in inputs if port.name in self._body.constants),
-            metadata={entry.key: entry.value for entry in proto.metadata_props},
+            metadata={reading.text(x.key): reading.text(x.value) for x in proto.metadata_props},
         )
         self.external_files = tuple(tensors.files)
 

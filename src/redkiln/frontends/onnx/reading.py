@@ -13,8 +13,13 @@ from redkiln.frontends.onnx.wire import Raw
 from redkiln.plan import Port
 
 
+def text(value: str | bytes) -> str:
+    """Protobuf gives a string that is not UTF-8 as bytes."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
 def domain_of(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    return "" if name == "ai.onnx" else text(name)
 
 
 def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -22,14 +27,20 @@ def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 def read_graph(graph: onnx.GraphProto, tensors: TensorReader, raw: Raw) -> Body:
-    constants = {x.name: tensors.stored(x, raw.get(position)) for position, x in enumerate(graph.initializer)}
-    constants |= {tensor.values.name: tensors.sparse(tensor) for tensor in graph.sparse_initializer}
-    inputs, outputs = (tuple(port.name for port in ports) for ports in (graph.input, graph.output))
+    constants = {
+        text(x.name): tensors.stored(x, raw.get(position)) for position, x in enumerate(graph.initializer)
+    }
+    constants |= {text(tensor.values.name): tensors.sparse(tensor) for tensor in graph.sparse_initializer}
+    inputs, outputs = (tuple(text(port.name) for port in ports) for ports in (graph.input, graph.output))
     return Body(inputs, outputs, _statements(graph.node, tensors), constants)
 
 
 def read_function(function: onnx.FunctionProto, tensors: TensorReader) -> Function:
-    body = Body(tuple(function.input), tuple(function.output), _statements(function.node, tensors))
+    body = Body(
+        tuple(map(text, function.input)),
+        tuple(map(text, function.output)),
+        _statements(function.node, tensors),
+    )
     defaults = {entry.name: read_attribute(entry, tensors) for entry in function.attribute_proto}
     return Function(body, read_opsets(function.opset_import), defaults)
 
@@ -37,12 +48,12 @@ def read_function(function: onnx.FunctionProto, tensors: TensorReader) -> Functi
 def _statements(nodes: Iterable[onnx.NodeProto], tensors: TensorReader) -> list[Statement]:
     return [
         Statement(
-            node.name or f"{node.op_type}_{number}",
+            text(node.name) or f"{text(node.op_type)}_{number}",
             domain_of(node.domain),
-            node.op_type,
-            tuple(node.input),
-            tuple(node.output),
-            {entry.name: read_attribute(entry, tensors) for entry in node.attribute},
+            text(node.op_type),
+            tuple(map(text, node.input)),
+            tuple(map(text, node.output)),
+            {text(entry.name): read_attribute(entry, tensors) for entry in node.attribute},
             node.overload,
         )
         for number, node in enumerate(nodes)
@@ -85,7 +96,7 @@ def read_port(value: onnx.ValueInfoProto, role: str) -> Port:
     except UnsupportedError as error:
         raise UnsupportedError(f"the {role} {value.name!r}: {error}") from None
     return Port(
-        value.name, dtype, tuple(map(_extent, tensor.shape.dim)) if tensor.HasField("shape") else None
+        text(value.name), dtype, tuple(map(_extent, tensor.shape.dim)) if tensor.HasField("shape") else None
     )
 
 
@@ -93,4 +104,4 @@ def _extent(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
     # Some exporters give every open dimension one placeholder, which does not make them equal.
-    return None if dim.dim_param in ("", "?", "-1", "None", "*") else dim.dim_param
+    return None if dim.dim_param in ("", "?", "-1", "None", "*") else text(dim.dim_param)

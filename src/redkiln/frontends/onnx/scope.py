@@ -18,7 +18,7 @@ from redkiln.graph import Graph, Node
 from redkiln.graph.ops.custom import CustomOperator
 
 # What a node with the wrong number or kind of operands makes an operator's function raise.
-_MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+_MALFORMED = ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,24 @@
 """Finds every node that cannot be translated, so that one message can list them all."""
 
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import onnx
 
 from redkiln.errors import ModelError, UnsupportedError
 from redkiln.frontends.onnx.registry import OPERATORS
 from redkiln.frontends.onnx.syntax import Body, Functions, Statement
+from redkiln.graph import limits
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _NAMES_SHOWN = 3
+_COMPARISONS = "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
 
 
 def check(body: Body, opsets: Mapping[str, int], functions: Functions, custom: Collection[str] = ()) -> None:
+    _count_nodes(body, functions, (), {})
     groups: dict[str, dict[str, None]] = {}
-    for problem, name in _problems(body, opsets, functions, (), custom):
+    for problem, name in _problems(body, opsets, functions, custom):
         groups.setdefault(problem, {})[name] = None
     lines = []
     for problem, names in groups.items():
@@ -28,26 +32,41 @@ def check(body: Body, opsets: Mapping[str, int], functions: Functions, custom: C
         )
 
 
+def _count_nodes(body: Body, functions: Functions, outer: tuple[Body, ...], known: dict[Any, int]) -> int:
+    """With every function's body in the place of its call, but visiting it only once at each depth."""
+    limits.require_within(len(outer), limits.MOST_NESTING, "levels of functions and subgraphs")
+    if (key := (body, len(outer))) not in known:
+        inner = [nested for statement in body.statements for nested in statement.bodies()]
+        for statement in body.statements:
+            if function := functions.get((statement.domain, statement.op, statement.overload)):
+                if function.body in outer:
+                    raise ModelError(f"the function {statement.full_op!r} calls itself")
+                inner.append(function.body)
+        known[key] = len(body.statements) + sum(
+            _count_nodes(x, functions, (*outer, body), known) for x in inner
+        )
+        limits.require_within(known[key], limits.MOST_NODES, "nodes, counting each call's")
+    return known[key]
+
+
 def _problems(
-    body: Body,
-    opsets: Mapping[str, int],
-    functions: Functions,
-    callers: tuple[Body, ...],
-    custom: Collection[str],
+    body: Body, opsets: Mapping[str, int], functions: Functions, custom: Collection[str]
 ) -> Iterator[tuple[str, str]]:
+    compared = {
+        name for statement in body.statements if statement.op in _COMPARISONS for name in statement.inputs
+    }
     for statement in body.statements:
+        if statement.op.startswith("RandomUniform") and compared.intersection(statement.outputs):
+            problem = "as a random choice, which would be the same in every run"
+            yield f"{statement.op} (opset {opsets.get('', 1)}) {problem}", statement.name
         if statement.full_op in custom:
             continue
         if function := functions.get((statement.domain, statement.op, statement.overload)):
-            if function.body in callers:
-                raise ModelError(f"the function {statement.full_op!r} calls itself")
-            yield from _problems(
-                function.body, {**opsets, **function.opsets}, functions, (*callers, function.body), custom
-            )
+            yield from _problems(function.body, {**opsets, **function.opsets}, functions, custom)
         elif (reason := _refusal(statement, opsets.get(statement.domain, 1))) is not None:
             yield f"{statement.full_op} (opset {opsets.get(statement.domain, 1)}){reason}", statement.name
         for inner in statement.bodies():
-            yield from _problems(inner, opsets, functions, callers, custom)
+            yield from _problems(inner, opsets, functions, custom)
 
 
 def _refusal(statement: Statement, opset: int) -> str | None:

@@ -13,7 +13,7 @@ from redkiln import dtypes
 from redkiln.dtypes import DType
 from redkiln.errors import ModelError, UnsupportedError
 from redkiln.frontends.onnx.wire import read_bytes
-from redkiln.graph import Graph, Node, build, narrow
+from redkiln.graph import Graph, Node, build, limits, narrow
 from redkiln.graph.ops.elementwise import BITCAST
 
 _WORTH_PACKING = 4096  # elements
@@ -91,8 +91,11 @@ class TensorReader:
             raise UnsupportedError(
                 f"the sparse tensor {tensor.values.name!r} has elements of less than a byte"
             )
-        array = np.zeros(tuple(tensor.dims), values.dtype)
+        limits.require_within(
+            math.prod(tensor.dims), limits.MOST_STORED_ELEMENTS, "elements in a sparse tensor"
+        )
         try:
+            array = np.zeros(tuple(tensor.dims), values.dtype)
             array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, array.shape)] = (
                 values
             )
@@ -130,4 +133,6 @@ class TensorReader:
                 f"the tensor {name!r} is stored in {location!r}, outside the model's folder. "
                 "Only files inside it are read."
             )
+        if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+            raise ModelError(f"the tensor {name!r} is stored in {location!r}, which is not a file.")
         return path

@@ -8,6 +8,8 @@ import numpy as np
 from redkiln.graph.ir import Node, Op, Type, require, same_extent, same_shape, uniform_value
 from redkiln.symbolic import Dim, Shape, ShapeEnv, maximum, product
 
+_MOST_FLATTENED = 256  # parts: a chain of concats of a tensor with itself doubles them each time
+
 
 def _view(name: str, infer: Callable[..., Type], evaluate: Callable[..., Any], folds: bool = True) -> Op:
     return Op(name, infer, evaluate, lambda env, *arrays, **attrs: evaluate(*arrays, **attrs), folds)
@@ -162,7 +164,8 @@ def simplify_concat(*parts: Node, axis: int) -> Node | None:
     """Drop empty parts, flatten nested concats, and join neighbouring slices of one tensor."""
     joined: list[Node] = []
     for part in parts:
-        for piece in part.inputs if part.op is CONCAT and part.attrs["axis"] == axis else (part,):
+        is_flattened = part.op is CONCAT and part.attrs["axis"] == axis and len(part.inputs) < _MOST_FLATTENED
+        for piece in part.inputs if is_flattened else (part,):
             if joined and _continues(joined[-1], piece, axis):
                 last = joined.pop()
                 shape = with_extent(last.shape, axis, last.shape[axis] + piece.shape[axis])

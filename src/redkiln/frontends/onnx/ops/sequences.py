@@ -6,7 +6,7 @@ from redkiln.frontends.onnx.ops.shapes import squeezed, unsqueezed
 from redkiln.frontends.onnx.ops.slicing import pieces
 from redkiln.frontends.onnx.registry import Call, Value, operator
 from redkiln.frontends.onnx.syntax import Body
-from redkiln.graph import Node
+from redkiln.graph import Node, limits
 from redkiln.graph import build as b
 from redkiln.graph.ir import require
 
@@ -52,6 +52,7 @@ def split(
         return pieces(x, axis, call.sizes(lengths))
     extent, each = call.number(call.tensor(x.shape[axis])), 1 if lengths is None else call.number(lengths)
     require(each > 0, "the length of the pieces must be positive")
+    limits.require_within(extent // each, limits.MOST_PIECES, "pieces")
     items = pieces(x, axis, [min(each, extent - start) for start in range(0, extent, each)])
     return items if keepdims or lengths else [squeezed(item, [axis]) for item in items]
 

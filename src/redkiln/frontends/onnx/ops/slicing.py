@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from redkiln import symbolic
 from redkiln.frontends.onnx.registry import Call, Setting, operator, require_choice
-from redkiln.graph import Node
+from redkiln.graph import Node, limits
 from redkiln.graph import build as b
 from redkiln.graph.ir import require, same_extent
 from redkiln.graph.ops import elementwise as ew
@@ -78,6 +78,7 @@ def split(
     lengths = call.sizes(split)
     if not lengths:
         extent, count = x.shape[b.axis_of(axis, x.rank)], num_outputs or len(call.outputs)
+        limits.require_within(count, limits.MOST_PIECES, "pieces")
         length = symbolic.ceildiv(extent, count)
         lengths = [length] * (count - 1) + [extent - length * (count - 1)]
     return tuple(pieces(x, axis, lengths))

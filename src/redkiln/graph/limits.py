@@ -1,0 +1,15 @@
+"""Limits far above any real model, so that a few bytes cannot ask for endless work."""
+
+from redkiln.errors import UnsupportedError
+
+MOST_RANK = 32
+MOST_ELEMENTS = 1 << 48  # in one tensor
+MOST_STORED_ELEMENTS = 1 << 31  # in a constant that is made from a shorter description
+MOST_PIECES = 1 << 14  # into which one node cuts a tensor
+MOST_NESTING = 64  # of functions and subgraphs
+MOST_NODES = 1_000_000  # with every function's body in the place of its call
+
+
+def require_within(amount: int, limit: int, what: str) -> None:
+    if amount > limit:
+        raise UnsupportedError(f"it has {amount:,} {what}, and the limit is {limit:,}")

@@ -1,0 +1,202 @@
+import errno
+import json
+import os
+import random
+import shutil
+import time
+
+import pytest
+from robustness.subject import assert_right, compile_and_check, finish, model, start
+from typer.testing import CliRunner
+
+import redkiln
+from redkiln import cache, files
+from redkiln.cli import app
+from redkiln.compiler import sources
+from redkiln.rocm import store
+from redkiln.tuning.database import Choice, Database
+
+SIM = "sim:gfx1100"  # where only the plans matter, since it needs no compiler
+
+
+def contents(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+DAMAGE = {
+    "cut": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "flipped": flip,
+    "gone": os.unlink,
+    "a folder": lambda path: (path.unlink(), (path / "inner").mkdir(parents=True)),
+    "its folder a file": lambda path: (
+        path.parent.is_dir() and (shutil.rmtree(path.parent), path.parent.touch())
+    ),
+}
+
+
+@pytest.mark.parametrize("which", ["", "blobs"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_one_compile_heals_any_damage(cold, compiled, damage, which):
+    compile_and_check()
+    for path in contents(cold / "v1" / which):
+        DAMAGE[damage](path)
+    compiled.clear()
+    compile_and_check()
+    assert compiled
+    compiled.clear()
+    compile_and_check()
+    assert not compiled
+
+
+def test_one_models_plan_in_anothers_place_is_not_used(cold):
+    compile_and_check(1, SIM), compile_and_check(2, SIM)
+    a, b = contents(cold / "v1" / "plans")
+    a.rename(b.parent / a.name), b.rename(a.parent / b.name)
+    compile_and_check(1, SIM), compile_and_check(2, SIM)
+
+
+def test_a_file_that_is_replaced_while_it_is_read_does_not_poison_the_cache(cold, tmp_path, monkeypatch):
+    path, read = tmp_path / "m.onnx", sources._read
+    path.write_bytes(model(1))
+
+    def read_late(*arguments):
+        with files.atomic_write(path) as file:
+            file.write(model(2))
+        return read(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(redkiln.Error, match="changed while"):
+        patch.setattr(sources, "_read", read_late)
+        redkiln.compile(path, SIM, shapes={"x0": (3, 24)})
+    assert_right(redkiln.compile(model(1), SIM, shapes={"x0": (3, 24)}))
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_cache_that_cannot_be_written_warns_once(cold, monkeypatch, caplog, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "replace", refuse)
+    compile_and_check()
+    assert caplog.text.count(os.strerror(code)) == 1 and not contents(cold)
+
+
+def test_the_limit_drops_what_was_used_longest_ago(cold, compiled, monkeypatch):
+    for factor in (1, 2):
+        compile_and_check(factor, SIM)
+    for path in contents(cold):
+        os.utime(path, (1, 1))
+    monkeypatch.setenv("REDKILN_CACHE_LIMIT", str(limit := cache.usage().size + 100))
+    for factor in (1, 3):
+        compile_and_check(factor, SIM)
+    assert sum(path.stat().st_size for path in contents(cold)) <= limit
+    for factor, is_kept in ((1, True), (3, True), (2, False)):
+        compiled.clear()
+        compile_and_check(factor, SIM)
+        assert bool(compiled) != is_kept
+
+
+def test_the_command_shows_prunes_and_clears_only_its_own_files(cold):
+    def command(*words):
+        return CliRunner().invoke(app, ["cache", *words], catch_exceptions=False).output
+
+    assert json.loads(command("--json"))["size"] == 0
+    compile_and_check(1, SIM)
+    size = sum(path.stat().st_size for path in contents(cold))
+    assert json.loads(command("show", "--json")) == {
+        "folder": str(cold),
+        "size": size,
+        "limit": 10**10,
+        "plans": 1,
+        "kernels": 0,
+    }
+    assert "of at most 10.0 GB" in command()
+    old, young, mine = cold / "v1/blobs/.old.partial", cold / "v1/blobs/.young.partial", cold / "notes.txt"
+    for path in (old, young, mine):
+        path.write_text("x")
+    os.utime(old, (1, 1))
+    assert command("prune") == "Freed 1 byte.\n" and young.exists()
+    command("prune", "--size", "3 kB")
+    assert 0 < cache.usage().size <= 3000
+    command("clear")
+    assert contents(cold) == [mine]
+    with pytest.raises(redkiln.Error, match="such as 500MB"):
+        command("prune", "--size", "lots")
+
+
+WRITERS = """
+import itertools, threading
+from redkiln import cache
+from redkiln.rocm import store
+from redkiln.tuning.database import Choice, Database
+def forever(step):
+    threading.Thread(target=lambda: [step(n) for n in itertools.count(1)]).start()
+def tune(n):
+    Database().store([Choice("gfx1100", units, "new", str(n)) for units in range(50)])
+def configure(n):
+    store.update(lambda config: config.with_values({"MIOPEN_LOG_LEVEL": str(n % 5)}))
+def compile_again(n):
+    compile_and_check(n % 3 + 1), cache.prune(cache.usage().size // 2)
+"""
+
+
+@pytest.fixture
+def precious(cold):
+    """Gives a check that a tuning result and a setting are still there."""
+    Database().store([Choice("gfx942", 304, "old", "config", made=1)])
+    store.update(lambda config: config.with_values({"HIP_VISIBLE_DEVICES": "1"}))
+
+    def check():
+        assert Database().choices("gfx942") == [Choice("gfx942", 304, "old", "config", made=1)]
+        newer = Database().choices("gfx1100")
+        assert len(newer) in (0, 50) and len({choice.config for choice in newer}) <= 1
+        assert store.load().values["HIP_VISIBLE_DEVICES"] == "1"
+
+    return check
+
+
+@pytest.mark.ci
+def test_kill_9_at_any_moment_loses_nothing(precious):
+    chance = random.Random(0)
+    for _ in range(4):
+        with start(
+            WRITERS + "compile_again(0), [*map(forever, (tune, configure, compile_again))], print(flush=True)"
+        ) as process:
+            assert process.stdout.readline() == "\n", process.stderr.read()
+            time.sleep(chance.random())
+            process.kill()
+        precious()
+        for factor in (1, 2, 3):
+            compile_and_check(factor)
+
+
+@pytest.mark.ci
+def test_a_full_disk_loses_nothing(precious):
+    code = """
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (20, 20))
+compile_and_check()
+for step in (tune, configure):
+    try:
+        step(1)
+    except (redkiln.Error, OSError):
+        print("refused")
+"""
+    output, errors = finish(start(WRITERS + code))
+    assert output == "refused\nrefused\n" and "cannot be written" in errors
+    precious()
+    compile_and_check()
+
+
+@pytest.mark.ci
+def test_a_home_that_cannot_be_written_still_runs_models(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # Not even root can make a folder in it.
+    monkeypatch.setenv("HOME", str(tmp_path / "file"))
+    for name in ("REDKILN_CACHE_DIR", "REDKILN_CONFIG_DIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    assert finish(start("compile_and_check()"))[1].count("Set REDKILN_CACHE_DIR") == 1
