@@ -44,15 +44,16 @@ def _nvidia(version: int, units: int, shared: int) -> Target:
         dot_types=frozenset({"int8"}),
         async_copy=ampere,
         matrix_load=ampere,
+        group_matrix=version == 90,
         early_launch=version >= 90,
-        ptx_version={100: 86, 103: 88, 120: 87, 121: 88}.get(version, 78),
+        ptx_version={90: 80, 100: 86, 103: 88, 120: 87, 121: 88}.get(version, 78),
     )
 
 
 def portable(target: Target) -> Target:
     """An NVIDIA target cut down to what a Radeon has, so that what is measured on it carries over."""
     name, shared = f"{target.name}:portable", min(target.shared_bytes, 64 * KB)
-    return replace(target, name=name, shared_bytes=shared, async_copy=False, early_launch=False)
+    return replace(target, name=name, shared_bytes=shared, async_copy=False, group_matrix=False, early_launch=False)
 
 
 def _cpu(name: str, vector_bytes: int, registers: int, **others: Any) -> Target:
@@ -63,7 +64,7 @@ def _cpu(name: str, vector_bytes: int, registers: int, **others: Any) -> Target:
 _LARGE_FILE = {"registers_per_unit": 96 * KB}
 
 CHIPS = [
-    *_amd("vega", {"900": 64, "902": 11, "909": 3, "90c": 8}, 64),
+    *_amd("vega", {"900": 64, "902": 11, "909": 3, "90c": 8}, 64, mixed_fma_flushes=True),
     *_amd("vega", {"906": 60}, 64, dot_types=_DOTS),
     *_cdna("908", 120, matrix.CDNA1),
     *_cdna("90a", 104, matrix.CDNA2),

@@ -21,7 +21,9 @@ class Target:
     dot_types: frozenset[str] = frozenset()  # types with a dot product of 32 bits' worth of elements
     async_copy: bool = False  # from a buffer straight to shared memory
     matrix_load: bool = False  # 8x8 tiles from shared memory, plain or transposed
+    group_matrix: bool = False  # four waves multiply tiles straight from shared memory
     early_launch: bool = False  # a kernel may start before its predecessor ends
+    mixed_fma_flushes: bool = False  # Its fp16 x fp16 + fp32 instruction takes denormals as zero.
     half_conversions: bool = True  # instructions between fp16 and fp32
     ptx_version: int = 0  # ten times the version of PTX to write
     simulated: bool = False

@@ -60,6 +60,7 @@ class Amdgcn(Dialect):
                     "ptr addrspace(8)", 1, "amdgcn.make.buffer.rsrc", start, *fields
                 )
         self._buffer_barriers = self._find_buffer_barriers()
+        self._flushing = self._find_half_products() if target.mixed_fma_flushes else set()
 
     @staticmethod
     def machine(target: Target) -> tuple[str, str, str]:
@@ -70,6 +71,8 @@ class Amdgcn(Dialect):
         declined = [*_NEVER_NEEDED, *(f"workgroup-id-{'xyz'[axis]}" for axis in (1, 2) if axis not in axes)]
         declined += [] if "grid_size" in self.op_names else ["implicitarg-ptr"]
         attributes = " ".join(f'"amdgpu-no-{name}"' for name in declined)
+        if self._flushing:  # LLVM uses the instruction only in this mode.
+            attributes += ' "denormal-fp-math-f32"="preserve-sign"'
         signature = ", ".join(f"{kind} {name}" for kind, name in parameters)
         threads, shared = self.kernel.block_size, self.kernel.shared_bytes
         lines = [
@@ -102,6 +105,22 @@ class Amdgcn(Dialect):
 
     def to_bfloat(self, a: Value) -> Value:
         return self.to_bfloat_natively(a)  # LLVM has the instruction, or the best sequence, for each chip.
+
+    def _find_half_products(self) -> set[int]:
+        """The steps of fp16 dot products inside loops. Only those are worth a kernel's denormals."""
+        types = self.kernel.types
+        widened = {
+            op.results[0] for op in self.ops if op.name == "convert" and types[op.args[0]].dtype == F16
+        }
+        looped = (inner for op in self.ops if op.name == "for" for inner in op.blocks[0].walk())
+        return {
+            op.results[0]
+            for op in looped
+            if op.name == "fma" and types[op.results[0]].dtype == F32 and widened.issuperset(op.args[:2])
+        }
+
+    def fma(self, op: Op) -> str:
+        return "fmuladd" if op.results[0] in self._flushing else "fma"
 
     # Ordering
 

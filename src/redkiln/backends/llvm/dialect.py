@@ -46,7 +46,6 @@ class Dialect(ABC):
     shared_base: ClassVar[Value] = Value("ptr addrspace(3)", 1, "@shared$")  # No kernel has this name.
     device_scope: ClassVar[str] = ""
     half: ClassVar[str] = "half"
-    fma: ClassVar[str] = "fma"
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target, self.writer = kernel, target, Writer()
@@ -101,6 +100,10 @@ class Dialect(ABC):
     def mma(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
         raise self.lacks(instruction.name)
 
+    def group(self, op: Op, args: list[Value]) -> Value | None:
+        """One of the ops in `GROUP`."""
+        raise self.lacks(op.name)
+
     def load_matrix(self, access: Access, transposed: bool) -> Value:
         raise self.lacks("load_matrix")
 
@@ -129,6 +132,10 @@ class Dialect(ABC):
         return self.writer.call(
             self.element(dtype), a.width, f"fpto{'s' if dtype in SIGNED else 'u'}i.sat", a
         )
+
+    def fma(self, op: Op) -> str:
+        """The intrinsic for it."""
+        return "fma"
 
     def divide(self, operation: str, a: Value, b: Value) -> Value:
         """Integer division or remainder."""

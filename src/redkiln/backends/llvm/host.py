@@ -21,7 +21,6 @@ class Host(Dialect):
     buffer_type = "ptr"
     shared_base = Value("ptr", 1, "%shared")
     half = "i16"  # Even moving a `half` can call a library.
-    fma = "fmuladd"  # `fma` would call a library where there is no such instruction.
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         if kernel.block_size != 1:
@@ -110,6 +109,9 @@ class Host(Dialect):
         result = w.select(w.compare("fcmp ogt", a, low), result, low)
         result = w.select(too_high, constant(element, high, a.width), result)
         return w.select(w.compare("fcmp ord", a, a), result, 0)
+
+    def fma(self, op: Op) -> str:
+        return "fmuladd"  # `fma` would call a library where there is no such instruction.
 
     def divide(self, operation: str, a: Value, b: Value) -> Value:
         """The undefined cases would kill the process, and a masked-off element is a zero."""

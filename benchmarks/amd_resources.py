@@ -1,0 +1,54 @@
+"""Build whole models for AMD chips, and fail if a kernel spills registers or uses scratch memory.
+
+It needs no GPU. Open dimensions come from the arrays in MODEL.npz, beside MODEL.onnx.
+
+    python benchmarks/amd_resources.py MODEL.onnx... [--targets gfx1100,gfx942] [--precision fp16]
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import redkiln
+from redkiln import backends, targets
+
+
+def check(model, target, precision):
+    inputs = model.with_suffix(".npz")
+    shapes = {name: array.shape for name, array in np.load(inputs).items()} if inputs.exists() else None
+    try:
+        (plan,) = redkiln.build(model, [target], shapes=shapes, precision=precision).plans
+    except redkiln.Error as error:
+        print(f"{model.stem} {target}: {error}", flush=True)
+        return False
+    used = [backends.resources(binary) for binary in plan.binaries]
+    spilling = {
+        x.binary: x for x in plan.launches if used[x.binary]["spills"] or used[x.binary]["scratch_bytes"]
+    }
+    most = max((kernel["registers"] for kernel in used), default=0)
+    print(
+        f"{model.stem} {target}: {len(used)} kernels, up to {most} registers, {len(spilling)} spill",
+        flush=True,
+    )
+    for number, launch in spilling.items():
+        print(f"  {launch.name} {dict(launch.config)} {used[number]}", flush=True)
+    return not spilling
+
+
+def main():
+    chips = [name for name in targets.target_names() if targets.get_target(name).kind == "amd"]
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--targets", default=",".join(chips))
+    parser.add_argument("--precision", default="fp16")
+    options = parser.parse_args()
+    results = [
+        check(m, target, options.precision) for m in options.models for target in options.targets.split(",")
+    ]
+    sys.exit(0 if all(results) else f"{results.count(False)} of {len(results)} builds failed or spill.")
+
+
+if __name__ == "__main__":
+    main()

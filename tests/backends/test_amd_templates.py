@@ -1,0 +1,121 @@
+"""The templates' machine code for each AMD chip."""
+
+import re
+from collections import Counter
+
+import pytest
+from backends.banks import count_cycles
+from backends.harness import disassemble
+
+import redkiln
+from redkiln import backends
+from redkiln.selftest.cases import CASES, Case
+from redkiln.targets import get_target, target_names
+
+CHIPS = [name for name in target_names() if get_target(name).kind == "amd"]
+ONE_OF_EACH = [
+    "gfx900",
+    "gfx906",
+    "gfx908",
+    "gfx90a",
+    "gfx942",
+    "gfx950",
+    "gfx1010",
+    "gfx1030",
+    "gfx1100",
+    "gfx1201",
+]
+NAMED = {case.name: case for case in CASES}
+PRODUCTS = {
+    "matmul": Case("", "y = MatMul (x, w)", {"x": (1000, 1024)}, {"w": (1024, 1024)}),
+    # A 1x1 convolution first, so that the padded one reads channels-last.
+    "conv": Case(
+        "",
+        "a = Conv (x, w1) y = Conv <pads = [1, 1, 1, 1]> (a, w2)",
+        {"x": (4, 64, 28, 28)},
+        {"w1": (128, 64, 1, 1), "w2": (128, 128, 3, 3)},
+    ),
+    "attention": NAMED["attention"],
+}
+
+
+def best_instruction(chip, precision):
+    """From the ISA manuals, not from the table of targets."""
+    if chip in ("gfx908", "gfx90a", "gfx942", "gfx950"):
+        return {
+            "fp16": r"v_mfma_f32_\w*\d_?f16",
+            "bf16": r"v_mfma_f32_\w*bf16",
+            "fp32": r"v_mfma_f32_\w*f32",
+        }[precision]
+    if precision == "fp32":
+        return r"v_(dual_)?(fma|fmac)_f32"
+    if re.fullmatch(r"gfx1[12]..", chip):
+        return {"fp16": "v_wmma_f32_16x16x16_f16", "bf16": "v_wmma_f32_16x16x16_bf16"}[precision]
+    if precision == "bf16":
+        return r"v_(fma|fmac)_f32"
+    if re.fullmatch(r"gfx(906|101[12]|103.)", chip):
+        return r"v_dot2c?_f32_f16"
+    return r"v_(fma|mad)_mix_f32"
+
+
+def build(case, precision, chip):
+    case, option = case.in_precision(precision)
+    (plan,) = redkiln.build(case.model(), [chip], precision=option).plans
+    for binary in plan.binaries:
+        used = backends.resources(binary)
+        assert (used["spills"], used["scratch_bytes"]) == (0, 0), binary.symbol
+    return plan
+
+
+def check_product(template, precision, chip):
+    plan = build(PRODUCTS[template], precision, chip)
+    launch = [launch for launch in plan.launches if launch.template == template][-1]
+    counts = Counter(line.split()[0] for line in disassemble(plan.binaries[launch.binary]))
+
+    def count(pattern):
+        return sum(number for name, number in counts.items() if re.match(pattern, name))
+
+    assert count(best_instruction(chip, precision)) >= 2, counts
+    assert count(r"buffer_load_(dwordx4|b128)") >= 2
+    assert count(r"ds_(read|load)_b128") >= 2
+    assert not count(r"flat_|scratch_")
+    if template != "attention":  # whose mask is read element by element
+        assert count(r"(buffer|global)_load_(u?short|ubyte|u16|u8|d16)") == 0
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("template", PRODUCTS)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_fp16_products_use_the_best_instruction_and_wide_loads(chip, template):
+    check_product(template, "fp16", chip)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+@pytest.mark.parametrize("chip", ONE_OF_EACH)
+def test_so_do_other_types(chip, precision):
+    check_product("matmul", precision, chip)
+
+
+@pytest.mark.parametrize(
+    "chip", [pytest.param(c, marks=() if c == "gfx1100" else pytest.mark.ci) for c in ONE_OF_EACH]
+)
+def test_no_template_spills(chip):
+    plans = [build(NAMED[name], "fp16", chip) for name in ("small CNN", "small transformer")]
+    used = {launch.template for plan in plans for launch in plan.launches}
+    assert used >= {"elementwise", "rows", "pool", "depthwise", "conv", "matmul", "attention"}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.parametrize("name", ["matmul", "matmul, long sums", "attention"])
+@pytest.mark.parametrize("chip", ["gfx900", "gfx942", "gfx1030", "gfx1100", "gfx1201"])
+def test_operand_tiles_have_no_bank_conflicts(chip, name, precision, monkeypatch):
+    cycles, phases = count_cycles(monkeypatch)
+    case, _ = NAMED[name].in_precision(precision)
+    redkiln.compile(case.model(), f"sim:{chip}").run(case.feed())
+    arrays = sorted({array for _, _, array in cycles}, key=lambda array: int(array.removeprefix("shared")))
+    tiles = [key for key in cycles if key[2] in arrays[: 3 if name == "attention" else 2]]
+    assert {verb for verb, _, _ in tiles} == {"reads", "writes"}
+    # Narrow writes are those that transpose a tile. They may take two cycles.
+    allowed = {key: phases[key] * (2 if key[0] == "writes" and key[1] < 16 else 1) for key in tiles}
+    assert {key: cycles[key] / phases[key] for key in tiles if cycles[key] > allowed[key]} == {}
