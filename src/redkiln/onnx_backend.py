@@ -10,7 +10,7 @@ from onnx.backend import base
 import redkiln
 from redkiln.errors import InputError
 from redkiln.frontends.onnx import read
-from redkiln.runtime.program import Program
+from redkiln.runtime import Program, open_device
 
 
 class Prepared(base.BackendRep):
@@ -27,7 +27,7 @@ class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         try:
-            redkiln.runtime.Device(device.lower())
+            open_device(device.lower())
         except redkiln.Error:
             return False
         return True

@@ -1,8 +1,23 @@
 """The fused operators that ONNX Runtime's optimiser and exporters write."""
 
 import numpy as np
+import onnx
 import pytest
-from onnx_harness import Fed, check, fed, integers, noise
+from onnx_harness import (
+    DEVICES,
+    Fed,
+    assert_close,
+    check,
+    fed,
+    integers,
+    noise,
+    parse,
+    reference,
+    runner,
+    single,
+)
+
+import redkiln
 
 
 def contrib(op, *operands, **options):
@@ -92,3 +107,73 @@ def test_rotary_embedding(interleaved):
     contrib("RotaryEmbedding", fed(2, 3, 12), Fed(np.int64([4])), *angles, interleaved=interleaved)
     options = {"interleaved": interleaved, "rotary_embedding_dim": 4, "num_heads": 2}
     contrib("RotaryEmbedding", fed(2, 2, 3, 6), Fed(integers(0, 9, 2, 3)), *angles, **options)
+
+
+def as_standard(text, op, *operands, **options):
+    """For operators that ONNX Runtime has no CPU kernel of: compare with the standard ones in `text`."""
+    model, feed = single(f"com.microsoft.{op}", *operands, **options)
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    assert_close(runner(model, "graph")(feed)[0], reference(parse(text, 21), feed)[0][0])
+
+
+def test_operators_of_diffusion_models():
+    x, vectors = fed(2, 3, 4, 8), (fed(8), fed(8, seed=1))
+    text = """(float[2, 3, 4, 8] x0, float[8] x1, float[8] x2) => (y) {
+        planes = Transpose <perm = [0, 3, 1, 2]> (x0)
+        normal = GroupNormalization <num_groups = 2> (planes, x1, x2)
+        back = Transpose <perm = [0, 2, 3, 1]> (normal)
+        gate = Sigmoid (back)
+        y = Mul (back, gate)
+    }"""
+    as_standard(text, "GroupNorm", x, *vectors, groups=2, activation=1)
+    text = """(float[2, 3, 8] x0, float[8] x1) => (y) {
+        sum = Add (x0, x1)
+        left, right = Split <axis = 2, num_outputs = 2> (sum)
+        gate = Gelu (right)
+        y = Mul (left, gate)
+    }"""
+    as_standard(text, "BiasSplitGelu", fed(2, 3, 8), vectors[0])
+    text = "(float[2, 3, 8] x0, float[8] x1, float[2, 3, 8] x2) => (y) { y = Sum (x0, x1, x2) }"
+    as_standard(text, "BiasAdd", fed(2, 3, 8), vectors[0], fed(2, 3, 8, seed=1))
+    text = """(float[2, 3, 4, 8] x0, float[5, 2, 3, 8] x1) => (y) {
+        planes = Transpose <perm = [0, 3, 1, 2]> (x0)
+        filters = Transpose <perm = [0, 3, 1, 2]> (x1)
+        result = Conv <pads = [1, 0, 0, 1]> (planes, filters)
+        y = Transpose <perm = [0, 2, 3, 1]> (result)
+    }"""
+    as_standard(text, "NhwcConv", x, fed(5, 2, 3, 8), pads=[1, 0, 0, 1])
+
+
+GROUPED = fed(1, 5, 64), fed(1, 5, 32), fed(1, 5, 32, seed=1)
+CACHE = fed(1, 2, 3, 16, open_axes=(2,)), fed(1, 2, 3, 16, seed=1, open_axes=(2,))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "op, operands, options",
+    [
+        (
+            "Attention",
+            (*GROUPED, Fed(noise(5, 8) > -1), *CACHE),
+            {"opset": 23, "q_num_heads": 4, "kv_num_heads": 2, "softcap": 3.0, "outputs": 3},
+        ),
+        (
+            "com.microsoft.Attention",
+            (fed(2, 5, 6), noise(6, 48) / 3, noise(48), Fed(PADDING)),
+            {"num_heads": 2},
+        ),
+        ("com.microsoft.MultiHeadAttention", (fed(2, 5, 16),) * 3, {"num_heads": 2, "unidirectional": 1}),
+        (
+            "com.microsoft.GroupQueryAttention",
+            (*GROUPED, *CACHE, Fed(np.int32([7])), Fed(np.int32(8))),
+            {"num_heads": 4, "kv_num_heads": 2, "outputs": 3},
+        ),
+    ],
+)
+def test_attention_operators_reach_the_fused_kernel(device, op, operands, options):
+    model, feed = single(op, *operands, **options)
+    expected, program = reference(model, feed)[0], redkiln.compile(model, device=device)
+    for actual, wanted in zip(program.run(feed).values(), expected, strict=True):
+        assert_close(actual, wanted)
+    templates = [kernel.template for kernel in program.kernels]
+    assert templates.count("attention") == 1 and "rows" not in templates

@@ -103,3 +103,22 @@ def test_scatter_of_whole_rows(device):
     x, updates = fed(5, 4, 6, open_axes=(2,)), fed(3, 6, open_axes=(1,))
     check("ScatterND", x, Fed(np.int64([[4, 1], [0, -1], [4, 1]])), updates, reduction="mul", device=device)
     check("ScatterND", x, [[4, 1], [0, 3], [2, 2]], updates, device=device)
+
+
+def test_a_signal_whose_length_the_data_decides(device):
+    text = """(float[1, 4, 30] x) => (y) {
+        level = ReduceMean <keepdims = 0> (x, leading)
+        loud = Greater (level, zero)
+        kept = Compress <axis = 2> (x, loud)
+        long = ConvTranspose <strides = [3], pads = [1, 1]> (kept, up)
+        smooth = Conv <pads = [1, 1]> (long, w)
+        y = Resize <mode = "linear"> (smooth, "", scales)
+    }"""
+    weights = {"up": noise(4, 3, 5), "w": noise(2, 3, 3), "scales": np.float32([1, 1, 1 / 3])}
+    model = parse(text, leading=[0, 1], zero=np.float32(0), **weights)
+    agree(model, *({"x": noise(1, 4, 30) + shift} for shift in (0, 9)), device=device)
+
+
+def test_a_late_size_of_one_broadcasts(device):
+    model = parse("(float[2, 6] x, bool[6] c) => (y) { k = Compress <axis = 1> (x, c) y = Add (x, k) }")
+    agree(model, *({"x": noise(2, 6), "c": np.arange(6) >= first} for first in (5, 0)), device=device)

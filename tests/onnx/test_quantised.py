@@ -150,3 +150,18 @@ def test_quantised_operators_of_onnx_runtime():
         check(f"com.microsoft.{op}", *operands, steps=1, **options)
     check("com.microsoft.MatMulIntegerToFloat", x[0], w, x[1], scales(5), x[2], codes(5, dtype=I8), noise(5))
     check("com.microsoft.DynamicQuantizeMatMul", fed(2, 3, 6), w, scales(5), None, noise(5))
+
+
+def test_lstm_with_quantised_weights():
+    w, r = codes(1, 6, 16, dtype=I8), codes(1, 4, 16, dtype=I8)
+    parameters = scales(1, 16) / 4, np.zeros((1, 16), I8), scales(1) / 4, np.zeros(1, I8)
+    operands = fed(5, 2, 6), w, r, noise(1, 32), None, None, None, None, *parameters
+    check(
+        "com.microsoft.DynamicQuantizeLSTM", *operands, hidden_size=4, outputs=3, tolerance=2e-2
+    )  # It rounds inputs too.
+
+
+def test_eight_bit_products_are_exact_at_their_extremes():
+    x, w = np.full((5, 67), 255, U8), integers(0, 2, 67, 19, dtype=I8) * I8(-128)
+    model, feed = single("MatMulInteger", Fed(x, open_axes=(0,)), w)
+    np.testing.assert_array_equal(runner(model, "cpu")(feed)[0], x.astype(int) @ w.astype(int))

@@ -105,7 +105,7 @@ def test_all_unsupported_operators_are_listed_at_once():
         [third] d = Relu <leak = 0.1> (b)
         [unused] e = Multinomial (x)
         y = If (c) <
-            then_branch = t () => (float[2] r) { [inner] r = RandomNormalLike (d) },
+            then_branch = t () => (float[2] r) { [inner] r = MaxRoiPool (d, d) },
             else_branch = f () => (float[2] r) { r = Neg (d) }
         >
     }"""
@@ -115,7 +115,7 @@ def test_all_unsupported_operators_are_listed_at_once():
         "  Bernoulli (opset 18): node 'first'",
         "  acme.Sharpen (opset 1): node 'second'",
         "  Relu (opset 18) with the attribute 'leak': node 'third'",
-        "  RandomNormalLike (opset 18): node 'inner'",
+        "  MaxRoiPool (opset 18): node 'inner'",
         "The supported ones are listed in docs/operators.md.",
     ]
 

@@ -95,3 +95,11 @@ def test_a_fed_shape_is_asked_for_and_recorded():
         build()
     graph = build(shape=np.int64([-1, 2]), x=noise(6))
     assert (graph.outputs["y"].shape, list(graph.fixed_inputs)) == ((3, 2), ["shape"])
+
+
+@pytest.mark.parametrize("scale", [0.6, 1 / 3])
+def test_a_scale_that_no_float_holds(scale):
+    model = parse(
+        '(float[1, 1, n] x) => (y) { y = Resize <mode = "linear"> (x, "", s) }', s=np.float32([1, 1, scale])
+    )
+    assert_one_graph_serves(model, *((1, 1, n) for n in range(9, 40)))

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from redkiln import dtypes, symbolic
-from redkiln.errors import UnsupportedError
 from redkiln.frontends import NeedsValue
 from redkiln.graph import Node
 from redkiln.graph import build as b
@@ -17,6 +16,7 @@ from redkiln.graph.ir import CONSTANT, INPUT, IOTA, READ_SIZE, SIZES, ancestors,
 from redkiln.graph.ops import elementwise as ew
 from redkiln.graph.ops import views
 from redkiln.symbolic import Dim, Expr, ShapeEnv
+from redkiln.symbolic.guards import ValueUnknown
 
 _SETTING = 16  # elements: a larger input is data, and a plan for each of its values would be useless
 _TYPICAL = 16  # a guess at a size that comes from data
@@ -24,17 +24,17 @@ _EXACT = 1 << 24  # float32 holds every integer up to this
 _REARRANGING = views.RESHAPE, views.TRANSPOSE, views.BROADCAST, views.SLICE
 
 
-class ValueUnknown(UnsupportedError):
-    """Only the run can find a value that is needed when compiling."""
-
-
 def depends_on_inputs(node: Node) -> bool:
     return any(x.op in (INPUT, READ_SIZE) for x in ancestors([node]))
 
 
-def depends_on_data(node: Node) -> bool:
-    """Whether only the run can find this value, as opposed to shapes and a few fed numbers deciding it."""
-    return any(x.op is READ_SIZE or (x.op is INPUT and not _is_setting(x)) for x in ancestors([node]))
+def depends_on_data(node: Node, floats_are_data: bool = True) -> bool:
+    """Whether the run should find this value, as opposed to shapes and a few fed numbers deciding it."""
+    sources = (x for x in ancestors([node]) if x.op in (INPUT, READ_SIZE))
+    return any(
+        x.op is READ_SIZE or not _is_setting(x) or (floats_are_data and x.dtype in dtypes.FLOATS)
+        for x in sources
+    )
 
 
 def _is_setting(x: Node) -> bool:
@@ -47,7 +47,7 @@ def fixed_value(node: Node, values: Mapping[str, np.ndarray]) -> np.ndarray:
     graph, known = node.graph, known_value(node)
     if known is not None and known.dtype != object:
         return known
-    if depends_on_data(node):
+    if depends_on_data(node, floats_are_data=False):
         raise ValueUnknown(
             "an operand that must be known when compiling is computed from the model's data. "
             "Export the model with a constant there."

@@ -64,8 +64,10 @@ def joint_shape(env: ShapeEnv, *shapes: Sequence[Dim]) -> Shape:
         for axis, extent in enumerate(shape, len(result) - len(shape)):
             if extent in (1, result[axis]):
                 continue
-            if result[axis] == 1:
+            if result[axis] == 1 or (env.is_late(result[axis]) and not env.is_late(extent)):
                 result[axis] = extent
+            elif env.is_late(extent) and not env.is_late(result[axis]):
+                continue
             elif not same_extent(env, result[axis], extent) and not env.equal(extent, 1):
                 require(env.equal(result[axis], 1), f"cannot broadcast {[list(s) for s in shapes]} together")
                 result[axis] = extent
@@ -77,6 +79,11 @@ def broadcast_to(x: Node, shape: Sequence[Dim]) -> Node:
     if x.shape == shape:
         return x
     require(x.rank <= len(shape), f"cannot broadcast to {list(shape)}", x)
+    for axis in range(-x.rank, 0):
+        have, want = x.shape[axis], shape[axis]
+        if env.is_late(have) and not env.is_late(want):  # Whether it is 1 or not, a clamped index serves.
+            env.assume_equal((have - 1) * (have - want), 0)
+            x = take(x, iota(x.graph, [want]), axis)
     pairs = zip((1,) * (len(shape) - x.rank) + x.shape, shape, strict=True)
     narrow = [1 if a == 1 or (not same_extent(env, a, b) and env.equal(a, 1)) else a for a, b in pairs]
     return BROADCAST(reshape(x, narrow), shape=shape)

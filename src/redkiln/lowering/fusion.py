@@ -238,7 +238,9 @@ def _budgets(users: dict[Node, list[Node]], target: Target) -> dict[Node, int]:
 
 def _budget(node: Node, reader: Node, budgets: dict[Node, int], target: Target) -> int:
     if _is_free(reader):
-        return min(budgets[reader], _MANY_TIMES if reader.op is BROADCAST else _ONCE)
+        # Along the last axis a whole vector, and often a whole row, shares one computation.
+        shared = node.shape[-1:] == (1,) != reader.shape[-1:]
+        return min(budgets[reader], _ONCE if reader.op is not BROADCAST else 3 * _MANY_TIMES if shared else _MANY_TIMES)
     if reader.op is POOL or is_depthwise(reader):
         return _LOAD * 2
     if reader.op is DOT or (reader.op is CONV and symbolic.product(reader.inputs[1].shape[2:]) == 1):

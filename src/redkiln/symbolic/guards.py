@@ -4,12 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from redkiln.errors import UnsupportedError
 from redkiln.symbolic.division import mod
 from redkiln.symbolic.expr import Dim, size_var, variables
 from redkiln.symbolic.functions import evaluate
 from redkiln.symbolic.ranges import is_nonnegative
 
 Relation = Literal["==", "!=", ">="]
+
+
+class ValueUnknown(UnsupportedError):
+    """Only the run can find a value that is needed when compiling."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,12 @@ class ShapeEnv:
         self.late_guards[Guard(a - b, "==")] = None
         return True
 
+    def assume_at_most(self, a: Dim, b: Dim) -> bool:
+        if not self.is_late(b - a) or is_nonnegative(b - a):
+            return self.at_most(a, b)
+        self.late_guards[Guard(b - a, ">=")] = None
+        return True
+
     def example(self, value: Dim) -> int:
         """For choices that affect only speed: this leaves no guard."""
         return evaluate(value, self.examples)
@@ -72,7 +83,7 @@ class ShapeEnv:
     def specialise(self, value: Dim) -> int:
         """The example's value, which the plan then requires."""
         if self.is_late(value):
-            raise ValueError(f"the size {value} depends on data, but must be known when compiling")
+            raise ValueUnknown("a size that must be known when compiling depends on the model's data")
         number = self.example(value)
         self.equal(value, number)
         return number

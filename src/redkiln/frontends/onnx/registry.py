@@ -105,7 +105,7 @@ class Call:
 
     def shape(self, setting: Setting) -> list[Dim]:
         shape = self.sizes(setting)
-        require(all(self.env.is_late(n) or self.env.at_most(0, n) for n in shape), f"{shape} is not a shape")
+        require(all(self.env.assume_at_most(0, n) for n in shape), f"{shape} is not a shape")
         return shape
 
     def tensor(self, sizes: Any) -> Node:

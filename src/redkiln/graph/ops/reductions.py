@@ -49,7 +49,7 @@ def window_positions(
         extents, window, strides, dilations, low, high, strict=True
     ):
         room = extent + a + b - ((size - 1) * dilation + 1)
-        fits = env.is_late(room) or env.at_most(0, room + stride)
+        fits = env.assume_at_most(0, room + stride)
         require(fits, f"a window of {list(window)} does not fit the padded extents {list(extents)}")
         counts.append(room // stride + 1)
     return tuple(counts)

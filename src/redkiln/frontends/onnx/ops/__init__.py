@@ -14,6 +14,7 @@ from redkiln.frontends.onnx.ops import (  # noqa: F401  (each registers its oper
     defined,
     gathering,
     linear,
+    noise,
     normalisation,
     ordering,
     pooling,

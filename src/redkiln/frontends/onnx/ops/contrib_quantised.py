@@ -1,11 +1,13 @@
 """ONNX Runtime's own operators on quantised tensors."""
 
+from dataclasses import replace
 from typing import Any
 
 from redkiln import dtypes, symbolic
 from redkiln.frontends.onnx.ops import activations, pooling
 from redkiln.frontends.onnx.ops.gathering import checked_index
 from redkiln.frontends.onnx.ops.quantisation import quantise_dynamically, quantised_product
+from redkiln.frontends.onnx.ops.recurrent import recurrent
 from redkiln.frontends.onnx.quantised import Quantised, blocks, integer_matmul, requantise, scaled
 from redkiln.frontends.onnx.registry import Call, operator, require_choice
 from redkiln.graph import Node, narrow
@@ -194,3 +196,17 @@ def average_pool(
 def concat(call: Call, scale: Node, zero: Node, *parts: Node, axis: int) -> Node:
     values = (_real(*parts[start : start + 3]) for start in range(0, len(parts), 3))
     return b.concat([requantise(part, scale, zero, zero.dtype) for part in values], axis)
+
+
+@operator(
+    "com.microsoft.DynamicQuantizeLSTM", limits="its inputs and states are not quantised, only its weights"
+)
+def lstm(call: Call, x: Node, w: Node, r: Node, *others: Node | None, **attributes: Any) -> tuple[Node, ...]:
+    *rest, w_scale, w_zero, r_scale, r_zero = others
+
+    def weights(codes: Node, *parameters: Node | None) -> Node:
+        scale, zero = (p and b.reshape(p, (p.shape[0], 1, product(p.shape[1:]))) for p in parameters)
+        return b.move_axis(Quantised.of(codes, scale, zero).real(), 1, 2)
+
+    layer = replace(call, name="LSTM")
+    return recurrent(layer, x, weights(w, w_scale, w_zero), weights(r, r_scale, r_zero), *rest, **attributes)

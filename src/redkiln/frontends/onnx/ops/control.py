@@ -7,13 +7,14 @@ from redkiln.errors import ModelError, UnsupportedError
 from redkiln.frontends.onnx.ops.shapes import unsqueezed
 from redkiln.frontends.onnx.registry import Call, Ints, Value, operator
 from redkiln.frontends.onnx.syntax import Body
-from redkiln.frontends.values import ValueUnknown, depends_on_data, depends_on_inputs
+from redkiln.frontends.values import depends_on_data, depends_on_inputs
 from redkiln.graph import Node, control
 from redkiln.graph import build as b
 from redkiln.graph.ir import require, uniform_value
 from redkiln.graph.ops import elementwise as ew
 from redkiln.graph.positions import flip
 from redkiln.symbolic import Dim
+from redkiln.symbolic.guards import ValueUnknown
 
 _MOST_UNROLLED = 1024
 

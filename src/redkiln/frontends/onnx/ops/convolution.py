@@ -8,6 +8,7 @@ from redkiln.graph import build as b
 from redkiln.graph.convolutions import spans, transposed_conv
 from redkiln.graph.ir import require
 from redkiln.graph.ops.contractions import CONV
+from redkiln.symbolic import maximum
 
 
 @operator("Conv")
@@ -63,7 +64,7 @@ def conv_transpose(
     if output_shape or same:
         wanted = output_shape[-rank:] or [n * stride for n, stride, _ in steps]
         totals = [have - want for have, want in zip(whole, wanted, strict=True)]
-        cut = [n if call.env.at_most(0, n) else 0 for n in totals]  # What is missing is added at the end.
+        cut = [maximum(n, 0) for n in totals]  # What is missing is added at the end.
         window["low"] = halves(cut, auto_pad == "SAME_UPPER")[0]
         window["high"] = tuple(n - low for n, low in zip(totals, window["low"], strict=True))
     window["high"] = tuple(n - more for n, more in zip(window["high"], extra, strict=True))

@@ -104,7 +104,9 @@ def trilu(call: Call, x: Node, k: Node | None = None, *, upper: int = 1) -> Node
 @operator("OneHot")
 def one_hot(call: Call, indices: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:
     axis, count = b.axis_of(axis, indices.rank + 1), call.size(depth)
-    require(call.env.at_most(1, count) and values.shape == (2,), "expected a positive depth and two values")
+    require(
+        call.env.assume_at_most(1, count) and values.shape == (2,), "expected a positive depth and two values"
+    )
     index = b.convert(b.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:])), dtypes.I64)
     index = b.where(b.less(index, 0), b.add(index, count), index)
     classes = b.iota(call.graph, (count, *(1,) * (indices.rank - axis)))

@@ -35,7 +35,7 @@ def element_positions(x: Node, indices: Node, axis: int) -> list[Node]:
     """An index for each axis of `x`: `indices` along `axis`, and their own position along the others."""
     axis, env = b.axis_of(axis, x.rank), x.graph.env
     pairs = [pair for other, pair in enumerate(zip(indices.shape, x.shape, strict=False)) if other != axis]
-    fits = indices.rank == x.rank and all(env.is_late(*pair) or env.at_most(*pair) for pair in pairs)
+    fits = indices.rank == x.rank and all(env.assume_at_most(*pair) for pair in pairs)
     require(fits, "the indices must have the data's rank, and be no larger on the other axes", x, indices)
     index = checked_index(indices, x.shape[axis])
     return [index if other == axis else b.iota(x.graph, indices.shape, other) for other in range(x.rank)]

@@ -13,6 +13,7 @@ from redkiln.frontends.onnx.ops.arithmetic import as_float
 from redkiln.frontends.onnx.registry import Call, Ints, Setting, operator, require_choice
 from redkiln.graph import Graph, Node
 from redkiln.graph import build as b
+from redkiln.graph.control import late_size
 from redkiln.graph.ir import require
 from redkiln.graph.ops import elementwise as ew
 from redkiln.symbolic import Dim, ShapeEnv
@@ -112,15 +113,30 @@ def _scaled_axes(call: Call, x: Node, numbers: Sequence[int], scales: Setting) -
     factors = [float(scale) for scale in call.array(scales).flat]
     fits = len(factors) == len(numbers) and all(0 < scale < math.inf for scale in factors)
     require(fits, f"expected a positive scale for each axis, not {factors}", x)
-    axes = []
-    for number, scale in zip(numbers, factors, strict=True):
-        before, ratio = x.shape[number], Fraction(scale)
-        if ratio.denominator <= 64:  # The product is exact, so the size can stay open.
-            after = before * ratio.numerator // ratio.denominator
-        else:
-            after = int(np.float32(scale) * np.float32(call.env.specialise(before)))
-        axes.append(_Axis(number, before, after, scale))
-    return axes
+    pairs = zip(numbers, factors, strict=True)
+    return [
+        _Axis(number, x.shape[number], _scaled(call.graph, x.shape[number], scale), scale)
+        for number, scale in pairs
+    ]
+
+
+def _scaled(graph: Graph, extent: Dim, scale: float) -> Dim:
+    """The float32 product, rounded down. It stays open for as far as a simple fraction gives the same."""
+    env, ratio = graph.env, Fraction(scale).limit_denominator(1024)
+    simple = extent * ratio.numerator // ratio.denominator
+    if ratio == scale:
+        return simple
+    if env.is_late(extent):
+        return late_size(ew.FLOOR(b.mul(b.scalar(graph, extent, dtypes.F32), scale)), env.example(simple))
+    if not isinstance(extent, int):
+        sizes = np.arange(1 << 16)
+        differs = (
+            np.floor(sizes.astype(np.float32) * np.float32(scale))
+            != sizes * ratio.numerator // ratio.denominator
+        )
+        if env.at_most(extent + 1, int(differs.argmax()) or sizes.size):
+            return simple
+    return int(np.float32(scale) * np.float32(env.specialise(extent)))
 
 
 def _sized_axes(call: Call, x: Node, numbers: list[int], sizes: Node, policy: str) -> list[_Axis]:

@@ -67,7 +67,7 @@ def grid_sample(
     fits = (
         x.rank == grid.rank
         and call.env.equal(grid.shape[-1], x.rank - 2)
-        and call.env.equal(x.shape[0], grid.shape[0])
+        and call.env.assume_equal(x.shape[0], grid.shape[0])
     )
     require(fits, "expected [N, C, ...] and a grid [N, ..., a coordinate for each axis]", x, grid)
     axes = []

@@ -66,12 +66,12 @@ def unsqueezed(x: Node, axes: Sequence[int]) -> Node:
     return b.reshape(x, shape)
 
 
-@operator("Squeeze")
+@operator("Squeeze", limits="with no `axes`, it keeps an axis whose size the data decides")
 def squeeze(call: Call, x: Node, axes: Setting = ()) -> Node:
     chosen = call.ints(axes) or [axis for axis, extent in enumerate(x.shape) if call.env.equal(extent, 1)]
     for axis in chosen:
         extent = x.shape[b.axis_of(axis, x.rank)]
-        require(call.env.is_late(extent) or call.env.equal(extent, 1), f"axis {axis} is not of size 1", x)
+        require(call.env.assume_equal(extent, 1), f"axis {axis} is not of size 1", x)
     return squeezed(x, chosen)
 
 

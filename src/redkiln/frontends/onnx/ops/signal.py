@@ -75,7 +75,9 @@ def stft(
     x = b.reshape(x, (*x.shape, 1)) if x.rank == 2 else x
     size = call.size(length) if length else window.shape[0] if window else x.shape[1]
     hop = call.number(step)
-    require(hop > 0 and call.env.at_most(size, x.shape[1]), f"cannot take frames of {size} every {hop}", x)
+    require(
+        hop > 0 and call.env.assume_at_most(size, x.shape[1]), f"cannot take frames of {size} every {hop}", x
+    )
     starts = b.mul(b.iota(call.graph, ((x.shape[1] - size) // hop + 1, 1)), hop)
     frames = b.take(x, b.add(starts, b.iota(call.graph, [size])), 1)
     return _transform(

@@ -60,9 +60,7 @@ def _from_start(env: ShapeEnv, position: Dim, extent: Dim) -> Dim:
 
 def pieces(x: Node, axis: int, lengths: Sequence[Dim]) -> list[Node]:
     env, extent = x.graph.env, x.shape[b.axis_of(axis, x.rank)]
-    fits = same_extent(env, sum(lengths), extent) and all(
-        env.is_late(n) or env.at_most(0, n) for n in lengths
-    )
+    fits = same_extent(env, sum(lengths), extent) and all(env.assume_at_most(0, n) for n in lengths)
     require(fits, f"cannot split axis {axis} into {list(lengths)}", x)
     return [b.slice_axis(x, axis, sum(lengths[:number]), length) for number, length in enumerate(lengths)]
 
@@ -141,6 +139,6 @@ def centre_crop_pad(call: Call, x: Node, shape: Node, *, axes: Sequence[int] = (
     high = low.copy()
     for axis, extent in zip(axes or range(x.rank), call.shape(shape), strict=True):
         extra = extent - x.shape[b.axis_of(axis, x.rank)]
-        low[axis] = extra // 2 if call.env.at_most(0, extra) else -(-extra // 2)
+        low[axis] = symbolic.maximum(extra, 0) // 2 - symbolic.maximum(-extra, 0) // 2
         high[axis] = extra - low[axis]
     return b.pad(x, low, high)
