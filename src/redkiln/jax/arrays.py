@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import weakref
@@ -54,7 +55,7 @@ def kind_of(value: Any) -> Kind:
     return kind(aval.shape, aval.dtype, aval.weak_type)
 
 
-def stored(array: np.ndarray) -> np.ndarray:
+def _stored(array: np.ndarray) -> np.ndarray:
     """The bytes of a complex array as pairs of floats, and those of an 8-bit float as integers."""
     if array.dtype in dtypes.ALL:
         return array
@@ -67,7 +68,7 @@ def stored(array: np.ndarray) -> np.ndarray:
 
 def host_value(value: Any, like: Kind) -> np.ndarray:
     """`value` as the device stores it."""
-    return np.asarray(jax.random.key_data(value)) if like.is_key else stored(np.asarray(value, like.dtype))
+    return np.asarray(jax.random.key_data(value)) if like.is_key else _stored(np.asarray(value, like.dtype))
 
 
 class Array:
@@ -133,10 +134,11 @@ class Array:
 
     def __jax_array__(self) -> jax.Array:
         array = self.__array__()
-        if not self.weak_type:
-            return jnp.asarray(array)
-        # Only a Python number makes a weak array.
-        return jax.lax.full_like(jnp.asarray(array.dtype.type(0).item()), array, shape=self.shape)
+        with jax.ensure_compile_time_eval():
+            if not self.weak_type:
+                return jnp.asarray(array)
+            # Only a Python number makes a weak array.
+            return jnp.full(self.shape, array.dtype.type(0).item()).at[...].set(array)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._live.buffer.__dlpack_device__()
@@ -192,6 +194,20 @@ for _name in (
     "tolist",
 ):
     _forward(_name, Array.__array__)
+
+
+def _introduce_to_jax() -> None:
+    """So that `jax.jit` and `jax.lax` take an Array too. JAX has no public way; `jnp.asarray` always works."""
+    with contextlib.suppress(ImportError, AttributeError):
+        from jax._src import core
+        from jax.interpreters import mlir, xla
+
+        xla.canonicalize_dtype_handlers[Array] = Array.__jax_array__
+        mlir.register_constant_handler(Array, lambda x, *_, **__: mlir.ir_constant(np.asarray(x)))
+        core.pytype_aval_mappings[Array] = lambda x: core.ShapedArray(x.shape, x.dtype, weak_type=x.weak_type)
+
+
+_introduce_to_jax()
 
 # JAX's arrays never change either, so each is copied to a device once, and dropped with its original.
 _copies: dict[tuple[int, Device], tuple[Any, Array]] = {}

@@ -12,35 +12,27 @@ import numpy as np
 from redkiln import compiler, dtypes
 from redkiln.errors import UnsupportedError
 from redkiln.frontends.stablehlo.reading import bytecode
+from redkiln.graph import narrow
 from redkiln.jax.arrays import Array, Kind, kind, uploaded
 from redkiln.jax.memory import Block, Device, Pool
 from redkiln.runtime.program.dispatch import Dispatcher
 
 
-def _is_stored_otherwise(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and dtype not in dtypes.ALL and dtype != jax.dtypes.float0
-
-
 def _stored_spec(like: Kind) -> jax.ShapeDtypeStruct:
-    return jax.eval_shape(_to_stored, like.spec) if _is_stored_otherwise(like.dtype) else like.spec
+    return jax.ShapeDtypeStruct(like.shape, np.uint8) if like.dtype in dtypes.NARROW else like.spec
 
 
 def _to_stored(x: jax.Array) -> jax.Array:
-    """The traced twin of `arrays.stored`."""
-    if not _is_stored_otherwise(x.dtype):
+    """A buffer cannot hold 8-bit floats or 4-bit integers, so they come and go as bytes."""
+    if x.dtype not in dtypes.NARROW:
         return x
-    if x.dtype.kind == "c":
-        return jnp.stack([x.real, x.imag], -1)
-    code = jax.lax.bitcast_convert_type(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}")
-    return code.astype(np.uint8)
+    return jax.lax.bitcast_convert_type(x, f"uint{narrow.bits(x.dtype)}").astype(np.uint8)
 
 
 def _from_stored(x: jax.Array, dtype: Any) -> jax.Array:
-    if not _is_stored_otherwise(dtype):
+    if dtype not in dtypes.NARROW:
         return x
-    if dtype.kind == "c":
-        return jax.lax.complex(x[..., 0], x[..., 1])
-    return jax.lax.bitcast_convert_type(x.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
+    return jax.lax.bitcast_convert_type(x.astype(f"uint{narrow.bits(dtype)}"), dtype)
 
 
 def _lowered(traced: Any) -> bytes:

@@ -12,8 +12,8 @@ from redkiln.frontends import Model
 
 BYTECODE = b"ML\xefR"
 _TEXT = re.compile(r"\b(stablehlo|chlo)\.\w|\bfunc\.func [^\n]*\btensor<")
-# `Exported.serialize()` wraps bytecode in a FlatBuffer, which starts with the short way to its root.
 _MIGRAPHX = re.compile(r'(!|=\s*"?)migraphx\.')  # Its older modules have tensor types too.
+# `Exported.serialize()` wraps bytecode in a FlatBuffer, which starts with the short way to its root.
 _BINARY = re.compile(BYTECODE + rb"|[\x10-\xfc]\0\0\0")
 _PORTABLE = re.compile(BYTECODE + rb".StableHLO_v", re.DOTALL)
 

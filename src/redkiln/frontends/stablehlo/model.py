@@ -33,9 +33,9 @@ class StableHloModel:
         ports = []
         for name, kind in types.items():
             if kind.dtype is None:
-                Importer(Graph(), self._module).refuse_first()
+                Importer(Graph(), self._module).refuse_unknown(self._module.function(self._module.entry))
                 raise UnsupportedError(f"{name!r} cannot be passed: {lacking(kind)}.")
-            ports.append(Port(name, kind.dtype, tuple(n if n >= 0 else None for n in kind.shape)))
+            ports.append(Port(name, kind.dtype, tuple(n if n >= 0 else None for n in kind.stored_shape)))
         return tuple(ports)
 
     def build(self, graph: Graph, values: Mapping[str, np.ndarray]) -> None:

@@ -3,6 +3,7 @@
 import functools
 import io
 import itertools
+import math
 import re
 import sysconfig
 from collections.abc import Iterator, Sequence
@@ -70,7 +71,10 @@ class Module:
     def refined(self, shapes: Sequence[Sequence[int]]) -> "Module":
         """A module with open dimensions, for these shapes of its arguments."""
         kinds = zip(self.function(self.entry).types, shapes, strict=True)
-        types = ",".join(f"tensor<{''.join(f'{n}x' for n in shape)}{_element(t.text)}>" for t, shape in kinds)
+        types = ",".join(
+            f"tensor<{''.join(f'{n}x' for n in shape[: len(t.shape)])}{_element(t.text)}>"
+            for t, shape in kinds
+        )
         try:
             with self._context:
                 copy = ir.Module.parse(bytecode(self._module))
@@ -140,11 +144,14 @@ def source_line(stack: Sequence[Operation]) -> str | None:
 class _Converter:
     def __init__(self) -> None:
         self._numbers: dict[Any, int] = {}
+        self._types: list[Type] = []
 
     def _define(self, values: Any) -> tuple[tuple[int, ...], tuple[Type, ...]]:
-        values = list(values)
-        numbers = tuple(self._numbers.setdefault(value, len(self._numbers)) for value in values)
-        return numbers, tuple(_type(str(value.type)) for value in values)
+        first = len(self._types)
+        for value in values:
+            self._numbers[value] = len(self._types)
+            self._types.append(_type(str(value.type)))
+        return tuple(range(first, len(self._types))), tuple(self._types[first:])
 
     def region(self, region: Any) -> Region:
         block = region.blocks[0]
@@ -154,11 +161,17 @@ class _Converter:
 
     def _operation(self, op: Any) -> Operation:
         operands, attributes = tuple([self._numbers[value] for value in op.operands]), op.attributes
-        attrs = dict(item for name in attributes for item in _attributes(name, attributes[name]))
+        if op.name.endswith(".constant") and (kind := _type(str(op.result.type))).is_complex:
+            attrs = {
+                "value": _printed(op.get_asm(use_local_scope=True), kind)
+            }  # The bindings cannot hold it.
+        else:
+            attrs = dict(item for name in attributes for item in _attributes(name, attributes[name]))
         regions = tuple([self.region(region) for region in op.regions if len(region.blocks)])
         name = op.name.removeprefix("stablehlo.")
         label = re.sub(r"^(jit\([^/]*(/|$))+", "", _name(op.location))
-        return Operation(name, operands, *self._define(op.results), attrs, regions, label, op)
+        types = tuple([self._types[value] for value in operands])
+        return Operation(name, operands, types, *self._define(op.results), attrs, regions, label, op)
 
 
 def _element(text: str) -> str:
@@ -171,7 +184,8 @@ def _type(text: str) -> Type:
     if extents is None:
         return Type(None, (), text)
     shape = tuple(-1 if n == "?" else int(n) for n in extents[1].split("x")[:-1])
-    return Type(_ELEMENTS.get(_element(text).lower()), shape, text)
+    part = re.fullmatch(r"complex<(f32|f64)>", element := _element(text).lower())
+    return Type(_ELEMENTS.get(part[1] if part else element), shape, text, bool(part))
 
 
 def _attributes(name: str, attr: Any) -> Iterator[tuple[str, Any]]:
@@ -199,23 +213,25 @@ def _attributes(name: str, attr: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _array(attr: Any) -> np.ndarray | None:
-    dtype, shape, _ = _type(str(attr.type))
-    if dtype is None or 0 in shape:
-        return None if dtype is None else np.zeros(shape, dtype)
-    if dtype == dtypes.BF16 or dtype in dtypes.NARROW:  # The bindings give these only as text.
-        flat = _printed(str(attr).removeprefix("dense<").rpartition("> : ")[0], dtype)
-        return flat.reshape(shape) if flat.size > 1 else np.broadcast_to(flat.reshape(()), shape)
+    kind = dtype, shape, *_ = _type(str(attr.type))
+    if dtype is None or dtype == dtypes.BF16 or dtype in dtypes.NARROW or 0 in shape:
+        return _printed(str(attr), kind)  # The bindings give these only as text.
     if attr.is_splat:
         value = attr.get_splat_value().value
         return np.broadcast_to(np.array(value if dtype.kind == "f" else value % 2**64).astype(dtype), shape)
     return np.array(attr, dtype).reshape(shape)
 
 
-def _printed(text: str, dtype: np.dtype) -> np.ndarray:
-    if text.startswith('"0x'):
-        return np.frombuffer(bytes.fromhex(text[3:-1]), dtype)
-    numbers = [
-        np.array(int(word, 16), f"u{dtype.itemsize}").view(dtype) if "x" in word else np.array(float(word))
-        for word in re.findall(r"[-+.\w]+", text)
-    ]
-    return np.array([number.astype(dtype) for number in numbers], dtype)
+def _printed(text: str, kind: Type) -> np.ndarray | None:
+    dtype, shape, found = kind.dtype, kind.stored_shape, re.search("dense<([^>]*)>", text)
+    if dtype is None or found is None:
+        return None
+    if found[1].startswith('"0x'):
+        return np.frombuffer(bytes.fromhex(found[1][3:-1]), dtype).reshape(shape)
+    words = re.findall(r"[-+.\w]+", found[1])
+    numbers = (
+        np.array(int(w, 16), f"u{dtype.itemsize}").view(dtype) if "x" in w else np.array(float(w))
+        for w in words
+    )
+    flat = np.array([number.astype(dtype) for number in numbers], dtype)
+    return flat.reshape(shape) if flat.size == math.prod(shape) else np.broadcast_to(flat, shape)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import linecache
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -74,6 +75,16 @@ class Call:
         """A region of scalars may be given whole tensors, and then works on each element."""
         return self.importer.run(region, arguments, self.values)
 
+    def as_real(self, *operands: Node) -> list[Node]:
+        """What the op's own handler gives, which knows nothing of complex numbers."""
+        return _handle(self.importer.handler(self.op), self, operands)
+
+
+def _handle(handler: _Handler, call: Call, operands: Sequence[Node]) -> list[Node]:
+    attrs = {name: value for name, value in call.op.attrs.items() if name in handler.attrs}
+    given = handler.function(call, *(operands if handler.moves else map(narrow.decode, operands)), **attrs)
+    return [given] if isinstance(given, Node) else list(given)
+
 
 class _Located(UnsupportedError):
     """The message names the op already."""
@@ -85,6 +96,7 @@ class Importer:
         # The operand, the update and the starts of each dynamic_update_slice, for loops to look at.
         self.updates: dict[Node, tuple[Node, Node, tuple[Node, ...]]] = {}
         self._stack: list[Operation] = []
+        self._on_one_part = False
 
     def run(self, region: Region, arguments: Sequence[Node], values: dict[int, Node]) -> list[Node]:
         """`values` has what the region may use from around it, and gets all that it computes."""
@@ -106,19 +118,26 @@ class Importer:
     def _apply(self, op: Operation, values: dict[int, Node]) -> list[Node]:
         if len(self._stack) > _DEEPEST:
             raise ModelError("its calls are recursive, or nested too deeply")
-        handler, operands = self._handler(op), [values[value] for value in op.operands]
-        if not handler.moves:
-            operands = [narrow.decode(x) for x in operands]
-        attrs = {name: value for name, value in op.attrs.items() if name in handler.attrs}
-        given = handler.function(Call(self, op, values), *operands, **attrs)
-        results = zip([given] if isinstance(given, Node) else given, op.types, strict=True)
-        # A scalar's result may be a whole tensor, for the reason given at `Call.run`.
-        return [
-            narrow.convert(b.broadcast_to(x, kind.shape) if kind.shape else x, kind.dtype or x.dtype, False)
-            for x, kind in results
-        ]
+        is_complex = not self._on_one_part and any(kind.is_complex for kind in (*op.operand_types, *op.types))
+        handler = self.handler(op)
+        if is_complex:
+            handler = _HANDLERS["on complex numbers"]
+        results = []
+        given = _handle(handler, Call(self, op, values), [values[value] for value in op.operands])
+        for x, kind in zip(given, op.types, strict=True):
+            if kind.shape:  # A scalar's result may be a whole tensor, for the reason given at `Call.run`.
+                x = b.broadcast_to(x, kind.stored_shape if is_complex else kind.shape)
+            results.append(narrow.convert(x, kind.dtype or x.dtype, saturate=False))
+        return results
 
-    def _handler(self, op: Operation) -> _Handler:
+    @contextmanager
+    def one_part(self) -> Iterator[None]:
+        """Meanwhile, a complex type stands for its real or its imaginary part alone."""
+        self._on_one_part = True
+        yield
+        self._on_one_part = False
+
+    def handler(self, op: Operation) -> _Handler:
         name = _name(op)
         handler = _HANDLERS.get(name) or (_HANDLERS["chlo"] if name.startswith("chlo.") else None)
         if handler is None:
@@ -128,21 +147,16 @@ class Importer:
                 raise self._refusal(lacking(kind))
         return handler
 
-    def refuse_first(self) -> None:
-        """Raise for the op that is the best reason why the module cannot run, if there is one."""
-
-        def visit(region: Region, check: Callable[[Operation], object]) -> None:
-            for op in region.operations:
-                self._stack.append(op)
-                callees = [op.attrs["callee"]] if "callee" in op.attrs and len(self._stack) < _DEEPEST else []
-                for inner in (*op.regions, *map(self.module.function, callees)):
-                    visit(inner, check)
-                check(op)
-                self._stack.pop()
-
-        main = self.module.function(self.module.entry)
-        visit(main, lambda op: _name(op) not in _HANDLERS and self._handler(op))
-        visit(main, self._handler)
+    def refuse_unknown(self, region: Region) -> None:
+        """Raise for the first op that has no handler, which is a better reason than any of its types."""
+        for op in region.operations:
+            self._stack.append(op)
+            callees = [op.attrs["callee"]] if "callee" in op.attrs and len(self._stack) < _DEEPEST else []
+            for inner in (*op.regions, *map(self.module.function, callees)):
+                self.refuse_unknown(inner)
+            if _name(op) not in _HANDLERS:
+                self.handler(op)
+            self._stack.pop()
 
     def _refusal(self, reason: str) -> Error:
         op, place = self._stack[-1], reading.source_line(self._stack)

@@ -12,15 +12,21 @@ Expression: TypeAlias = "int | tuple[Any, ...]"
 
 
 class Type(NamedTuple):
-    dtype: DType | None  # None for a type that redkiln lacks
+    dtype: DType | None  # None for a type that redkiln lacks; of a complex one, that of its parts
     shape: tuple[int, ...]  # negative where an extent is open
     text: str
+    is_complex: bool = False
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (*self.shape, 2) if self.is_complex else self.shape
 
 
 @dataclass(frozen=True, slots=True)
 class Operation:
     name: str  # without "stablehlo."
     operands: tuple[int, ...]
+    operand_types: tuple[Type, ...]
     results: tuple[int, ...]
     types: tuple[Type, ...]
     attrs: dict[str, Any]

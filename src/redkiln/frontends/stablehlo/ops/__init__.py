@@ -4,6 +4,7 @@ from redkiln.frontends.stablehlo.ops import (  # noqa: F401
     arithmetic,
     bits,
     calls,
+    complex_numbers,
     contractions,
     control,
     indexing,

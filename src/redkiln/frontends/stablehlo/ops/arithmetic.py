@@ -30,12 +30,7 @@ def erf(call: Call, x: Node) -> Node:
     return ew.ERF(x)
 
 
-@operation("chlo.square")
-def square(call: Call, x: Node) -> Node:
-    return ew.MUL(x, x)
-
-
-@operation("tan", "chlo.tan", "@mhlo.tan")
+@operation("tan")
 def tan(call: Call, x: Node) -> Node:
     return ew.DIV(ew.SIN(b.widen(x)), ew.COS(b.widen(x)))
 
@@ -80,6 +75,11 @@ def clamp(call: Call, low: Node, x: Node, high: Node) -> Node:
 @operation("select")
 def select(call: Call, condition: Node, a: Node, other: Node) -> Node:
     return b.where(condition, a, other)
+
+
+@operation("imag")
+def imaginary_part(call: Call, x: Node) -> Node:
+    return b.full(call.graph, x.shape, 0, x.dtype)
 
 
 @operation("convert", "real")

@@ -1,11 +1,13 @@
 """Sorting."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from redkiln.errors import UnsupportedError
 from redkiln.frontends.stablehlo.ops.arithmetic import total_order
 from redkiln.frontends.stablehlo.scope import Call, operation
-from redkiln.frontends.stablehlo.syntax import Expression
+from redkiln.frontends.stablehlo.syntax import Expression, Region
 from redkiln.graph import Node
 from redkiln.graph import build as b
 from redkiln.graph.positions import argsort, take_along
@@ -19,10 +21,24 @@ def top_k(call: Call, x: Node, *, k: int) -> list[Node]:
     return [take_along(x, order, -1), order]
 
 
+@operation("@ApproxTopK")
+def approximate_top_k(
+    call: Call, *operands: Node, reduction_dim: int, called_computations: str
+) -> list[Node]:
+    """It is exact."""
+    comparator = call.importer.module.function(called_computations.strip('[@"]'))
+    ordered = _sorted(replace(call, values={}), comparator, operands[: len(operands) // 2], reduction_dim)
+    return [b.slice_axis(x, reduction_dim, 0, call.shape[reduction_dim]) for x in ordered]
+
+
 @operation("sort")
 def sort(call: Call, *operands: Node, dimension: int = -1) -> list[Node]:
+    return _sorted(call, call.op.regions[0], operands, dimension)
+
+
+def _sorted(call: Call, region: Region, operands: Sequence[Node], dimension: int) -> list[Node]:
     """By the least important key first: each later, stable sort keeps that order among its ties."""
-    region, shape = call.op.regions[0], operands[0].shape
+    shape = operands[0].shape
     if 0 in shape:
         return list(operands)
     keys = _keys(region.results()[0])

@@ -1,0 +1,249 @@
+"""The decorator and its arrays."""
+
+import collections
+import copy
+import gc
+import inspect
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax_cases import assert_same, check, reference
+
+import redkiln
+import redkiln.jax
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@pytest.fixture
+def jit(device):
+    return partial(redkiln.jax.jit, device=device)
+
+
+def test_pytrees_keywords_and_closed_over_constants(jit):
+    table, halves = jnp.sin(jnp.arange(300.0)).reshape(3, 100), np.arange(200).astype(jnp.bfloat16)
+
+    def f(tree, unused, *, scale):
+        return {
+            "y": Pair(tree["x"] @ table * scale, None),
+            "same": [tree["x"]] * 2,
+            "n": 3,
+            "h": jnp.take(halves, tree["n"]),
+        }
+
+    arguments = {"x": X, "n": np.array([7, 199])}, jnp.ones(2)
+    assert_same(jit(f)(*arguments, scale=0.5), reference(partial(f, scale=0.5), *arguments))
+    assert jit(lambda: None)() is None
+
+
+def test_it_traces_once_for_each_shape_type_and_static_value(jit):
+    traces = []
+
+    @jit(static_argnames="n")
+    def scaled(x, n):
+        traces.append(n)
+        return x * n
+
+    for x, n in [
+        (X, 2),
+        (X + 1, 2),
+        (jnp.asarray(X), 2),
+        (X.astype(float), 2),
+        (X, 3),
+        (X[0], 2),
+        (X.astype(int), 2),
+    ]:
+        np.testing.assert_array_equal(scaled(x, n), x * n)
+    assert traces == [2, 3, 2, 2]
+    assert scaled(X.astype(int), n=2.0).dtype == np.float32
+    with pytest.raises(redkiln.Error, match="hashable"):
+        scaled(X, [1])
+    with pytest.raises(redkiln.Error, match="static_argnums"):
+        scaled("text", 1)
+
+
+def test_weak_types_and_64_bits_follow_jax(jit, device):
+    double = jit(lambda x: x * 2)
+    for weak in (double(1.5), double(jnp.full(3, 1.5))):
+        assert jit(jnp.add)(weak, jnp.ones((), jnp.float16)).dtype == np.float16
+        assert (weak + jnp.ones((), jnp.float16)).dtype == np.float16
+        np.testing.assert_array_equal(jnp.asarray(weak), 3)
+    with jax.enable_x64():
+        assert double(np.array([1 + 2**-40])).tolist() == [2 + 2**-39]
+        check(
+            lambda x: (jnp.exp(x), jnp.arange(3)[x.astype(int) << 40]),
+            X.astype(float),
+            device=device,
+            tolerance=1e-14,
+        )
+
+
+def test_results_convert_and_behave_as_arrays(jit):
+    y = jit(jnp.negative)(X)
+    assert isinstance(y, redkiln.jax.Array) and (y.shape, y.ndim, y.size, len(y)) == ((2, 3), 2, 6, 2)
+    copies = (
+        np.asarray(y),
+        jnp.asarray(y),
+        jax.device_get(y),
+        copy.deepcopy(y),
+        jax.block_until_ready(y),
+        list(y),
+    )
+    for converted in (*copies, -(0 - y), y.T.T, X * 0 + y, jnp.minimum(y, y), jit(lambda x: x * 0 + y)(X)):
+        np.testing.assert_array_equal(converted, -X)
+    total = jit(jnp.sum)(y)
+    assert (float(total), int(total), f"{total:.1f}", total.item(), bool(total < 0)) == (
+        -15,
+        -15,
+        "-15.0",
+        -15,
+        True,
+    )
+
+
+def test_jax_itself_takes_a_result(jit):
+    y = jit(jnp.negative)(X)
+    for found in (
+        jax.jit(jnp.abs)(y),
+        jax.lax.abs(y),
+        jax.nn.relu(-y),
+        jax.grad(lambda y: -(y**2).sum() / 2)(y),
+    ):
+        np.testing.assert_array_equal(found, X)
+    np.testing.assert_array_equal(jax.device_put(y), -X)
+
+
+def test_memory_shared_through_dlpack_is_never_reused(device):
+    double = redkiln.jax.jit(lambda x: x * 2, "cpu")
+    shared = [way(double(X + n)) for n, way in enumerate([np.from_dlpack, jnp.from_dlpack] * 3)]
+    for n, array in enumerate(shared):
+        np.testing.assert_array_equal(array, (X + n) * 2)
+    moved = redkiln.jax.jit(jnp.negative, "sim:gfx1030" if device == "cpu" else device)(double(X))
+    np.testing.assert_array_equal(double(moved), X * -4)
+
+
+@pytest.mark.parametrize("loops", [False, True])
+def test_a_loop_keeps_every_result_right_while_memory_is_reused(jit, loops):
+    @jit
+    def step(state, batch):
+        a = jax.lax.fori_loop(0, 2, lambda n, a: a + batch / 2, state[0]) if loops else state[0] + batch
+        return (state[1], a), a.sum()
+
+    state, wanted, batch, kept = (X, X * 2), (X, X * 2), np.zeros_like(X), []
+    for n in range(40):
+        batch[:] = n  # The same array, changed as soon as the call returns.
+        state, total = step(state, batch)
+        wanted = wanted[1], wanted[0] + n
+        kept.append(
+            ((total, state[0]), (wanted[1].sum(), wanted[0])) if n % 7 == 0 else (total, wanted[1].sum())
+        )
+    assert_same(*map(list, zip(*kept, strict=True)), 0)
+
+
+def test_a_loop_needs_no_more_memory_as_it_goes_on(jit, device):
+    step, opened, state = (
+        jit(lambda s, x: s + x),
+        redkiln.runtime.open_device(device),
+        np.zeros(999, np.float32),
+    )
+    held = []
+    for count in (20, 200):
+        for _ in range(count):
+            state = step(state, jnp.ones(999))
+        state.block_until_ready()
+        gc.collect()
+        held.append(opened.allocated_bytes)
+    assert held[1] <= held[0] and state[0] == 220
+
+
+def test_donation_deletes_what_a_result_could_replace(jit):
+    step = jit(lambda state, x: state[0] + x, donate_argnames="state")
+    first, other = jnp.array(X), jnp.ones(7)
+    second = step((first, other), X)
+    third = step(state=(second, other), x=X)
+    assert (first.is_deleted(), second.is_deleted(), other.is_deleted()) == (True, True, False)
+    np.testing.assert_array_equal(third, 3 * X)
+    for use in (lambda: np.asarray(second), lambda: step((second,), X), lambda: step((first,), X)):
+        with pytest.raises(redkiln.Error, match="donated"):
+            use()
+
+
+def test_keys_and_small_types_pass_in_and_out(device):
+    check(lambda key: jax.random.split(key), jax.random.key(3), device=device)
+    check(lambda z: z * np.complex64([1j, 2, 0.1 - 3j]), X + 1j, device=device)
+    check(lambda x, n: (x * 2, n), X.astype(jnp.float8_e4m3fn), X.astype(jnp.int4), device=device)
+    check(jax.grad(lambda x, n: x[n].sum(), (0, 1), allow_int=True), X, np.int32(1), device=device)
+
+
+def test_methods_nesting_and_threads(jit):
+    class Layer:
+        @jit(static_argnums=0)
+        def __call__(self, x):
+            return jit(jnp.tanh)(x) + jit(jnp.square)(X)
+
+    layer = Layer()
+    with ThreadPoolExecutor(4) as pool:
+        for n, y in enumerate(pool.map(lambda n: layer(X / (n + 1)), range(40))):
+            np.testing.assert_allclose(y, np.tanh(X / (n + 1)) + X**2, rtol=1e-6)
+    assert len(Layer.__call__.kernels) == 1
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda jit, f: jax.value_and_grad(jit(f)),
+        lambda jit, f: lambda x: jax.vmap(jit(f), 1)(x),
+        lambda jit, f: lambda x: jax.hessian(jit(f))(x[0]),
+        lambda jit, f: jax.grad(lambda x: jit(lambda y: f(x * y))(2.0)),
+        lambda jit, f: jax.grad(jit(lambda x: (f(x), x.argmax())), has_aux=True),
+    ],
+)
+def test_a_transformation_from_outside_still_runs_on_redkiln(jit, monkeypatch, transform):
+    def f(x):
+        return jnp.sin(x).sum() ** 2
+
+    compiled, real = [], redkiln.compiler.compile
+    monkeypatch.setattr(redkiln.compiler, "compile", lambda *a, **k: compiled.append(1) or real(*a, **k))
+    assert_same(transform(jit, f)(X), reference(transform(lambda f: f, f), X))
+    assert compiled
+
+
+def _summed(x):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("i",))
+    part = jax.shard_map(lambda x: jax.lax.psum(x, "i"), mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
+    return part(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: jnp.linalg.eigh(x @ x.T), "eigh.*LAPACK"),
+        (lambda x: jnp.linalg.eig(x @ x.T), "eig.*LAPACK"),
+        (lambda x: jnp.linalg.svd(x), "svd.*LAPACK"),
+        (lambda x: jnp.linalg.qr(x), "qr.*LAPACK"),
+        (lambda x: jax.pure_callback(np.sin, x, x), "pure_callback.*Python"),
+        (lambda x: jax.debug.print("{}", x), "debug_.*Python"),
+        (lambda x: jax.debug.callback(print, x, ordered=True), "debug_.*Python"),
+        (lambda x: jax.random.bits(jax.random.key(0, impl="rbg")), "rng_bit_generator.*threefry"),
+        (_summed, "psum.*collective"),
+    ],
+)
+def test_what_cannot_run_is_refused_with_the_operation_and_the_line(jit, function, words):
+    with pytest.raises(redkiln.Error, match=words) as caught:
+        jit(function)(X)
+    lines, first = inspect.getsourcelines(function)
+    line = int(re.search(rf"{re.escape(__file__)}:(\d+)", str(caught.value))[1])
+    assert first <= line < first + len(lines) and lines[line - first].strip() in str(caught.value)
+
+
+def test_devices_have_a_kind_and_take_arrays():
+    last = redkiln.jax.devices()[-1]
+    assert (last.platform, last.id) == ("cpu", 0) and all(d.device_kind for d in redkiln.jax.devices())
+    placed = redkiln.jax.device_put({"x": X}, last)["x"]
+    assert placed.device is redkiln.jax.jit(jnp.abs, last)(placed).device is last

@@ -1,0 +1,82 @@
+"""Whole programs and single calls, against `jax.jit`."""
+
+import runpy
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax_cases import CALLS, REFUSED, arrays, check, check_calls, function_of
+from jax_programs import PROGRAMS
+
+import redkiln.jax
+
+QUICK = ["exp", "vmap of grad", "strided conv gradients", "max pool", "scan gradient", "random bits"]
+SIMULATED = {
+    "exp": "gfx900",
+    "conv gradients": "gfx1100",
+    "overlapping max pool": "gfx1030",
+    "order gradients": "gfx942",
+    "vmap of while": "gfx1201",
+    "random bits": "gfx90a",
+}
+
+
+def check_program(name, device):
+    return check(lambda given: PROGRAMS[name](**given), arrays(0), device=device, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.ci) for n in PROGRAMS]
+)
+def test_a_program_matches_jax(name, device):
+    check_program(name, device)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("name", SIMULATED)
+def test_a_program_matches_jax_on_a_simulated_radeon(name):
+    check_program(name, f"sim:{SIMULATED[name]}")
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("first", range(0, len(CALLS), 16))
+def test_the_sampled_calls_match_jax(first, device):
+    check_calls(CALLS[first : first + 16], device)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("call", REFUSED)
+def test_the_other_calls_are_refused(call, device):
+    with pytest.raises(redkiln.Error, match="LAPACK"):
+        redkiln.jax.jit(function_of(call), device=device)(arrays(0))
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("name", ["cnn", "transformer"])
+def test_training_follows_stock_jax_for_50_steps(name, device):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/jax_training.py"))
+    model, data = example["MODELS"][name]
+    ours, stock = example["compare"](model, data(16), device)
+    np.testing.assert_allclose(ours, stock, rtol=1e-3)
+    assert len(ours) == 50 and ours[-5:].mean() < ours[:5].mean()
+
+
+def test_attention_is_recognised_in_its_transposed_form(device):
+    c = arrays(0)["c"]
+    compiled = check(jax.nn.dot_product_attention, c, c + 1, c * 2, device=device)
+    assert [launch.template for launch in compiled.kernels] == ["attention"]
+
+
+def test_an_update_joins_the_kernel_of_its_gradient(device):
+    def step(w, x, count):
+        gradient = jax.grad(lambda w: ((x @ w) ** 2).sum())(w)
+        return w - gradient * (1 - 0.9**count) / (1 - 0.99**count)
+
+    given = arrays(0)
+    assert len(check(step, given["a"], given["x"].T, 3.0, device=device).kernels) == 3
+
+
+def test_a_scan_never_waits_for_the_host(device):
+    (plan,) = check_program("scan gradient", device)._last.program.plans
+    assert [step.condition for step in plan.steps if hasattr(step, "body")] == [None, None]
