@@ -268,8 +268,9 @@ def some_axes(c, x):
 @step(8)
 def reduce(c, x):
     axes, results = some_axes(c, x), []
+    has_mean = x.dtype.kind == "f" and all(map(least, x.dims))  # ONNX leaves the mean of nothing open.
     for _ in range(c.random.choice([1, 1, 2, 3])):
-        ops = ["Sum", "Sum", "Max", "Min"] + ["Mean", "L2", "SumSquare", "LogSumExp"] * (x.dtype.kind == "f")
+        ops = ["Sum", "Sum", "Max", "Min"] + ["Mean", "L2", "SumSquare", "LogSumExp"] * has_mean
         source = x if c.random.random() < 0.7 else operand(c, x.dims, x.dtype)
         results.append(
             c.add(f"Reduce{c.random.choice(ops)}", source, axes, keepdims=int(c.random.random() < 0.7))
