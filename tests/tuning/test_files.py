@@ -1,5 +1,7 @@
 """Problems, their lists, and TSV files."""
 
+import re
+
 import numpy as np
 import pytest
 from models import assert_close, reference
@@ -48,6 +50,7 @@ SAVED = {
     "spaces": each_line(lambda line: " " + line.replace("\t", " \t ")),
     "quoted cells": quoted("\t"),
     "quoted lines": each_line(lambda line: f'"{line}"'),
+    "counts as floats": lambda text: re.sub(r"\t([0-9]+)(?=\t)", r"\t\1.0", text).encode(),
     "semicolons": quoted(";"),
 }
 

@@ -11,7 +11,7 @@ from itertools import product
 
 import onnx
 import pytest
-from models import Model, check, small_transformer
+from models import Model, check, small_transformer, small_vision_transformer
 from tuning.kit import GEMM, linear, problems
 
 import redkiln
@@ -189,6 +189,18 @@ def test_a_list_is_tuned_with_atomics_and_stored_under_its_own_lines(
     assert line in [choice.problem for choice in database.choices("sim:gfx942")]
     records = [json.loads(text) for text in (tmp_path / "log").read_text().splitlines()]
     assert {(record["config"]["atomic"], record["failure"]) for record in records} == {(0, None), (1, None)}
+
+
+@pytest.mark.ci
+def test_tuning_the_misses_leaves_none(command, tmp_path, monkeypatch):
+    proto, feed = small_vision_transformer()
+    monkeypatch.setenv("MIGRAPHX_MLIR_TUNING_CFG", str(tmp_path / "todo"))
+    redkiln.compile(proto, "cpu")
+    for path in (tmp_path / "todo.conv", tmp_path / "todo.gemm"):
+        assert command("tune", path, "--device", "cpu", "--limit", 1).status == 0
+        path.unlink()
+    check(proto, feed, "cpu")
+    assert not list(tmp_path.glob("todo*"))
 
 
 @pytest.mark.ci

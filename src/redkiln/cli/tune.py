@@ -128,7 +128,7 @@ def _tunable(path: Path) -> list[Problem]:
 
 def _report(session: Session) -> None:
     if not session.problems:
-        say("No kernel has more than one config, so there is nothing to tune.")
+        say("The model has no kernel that can be tuned.")
         return
     say(f"{'untuned':>10} {'tuned':>10} {'tried':>6} {'failed':>6}  problem (times in microseconds)")
     for problem in session.problems:

@@ -61,7 +61,7 @@ class Origin:
 
 @dataclass(eq=False)
 class Variant:
-    """A distinct kernel that has several configs. `anchors` has one for each of its launches."""
+    """A distinct kernel that a tuning database can name. `anchors` has one for each of its launches."""
 
     problem: str
     configs: Sequence[Any]
@@ -177,7 +177,7 @@ class Lowering:
                 )
                 found[description] = Variant(template.problem, configs, flops, [], self, group)
             found[description].anchors.append(group.anchor)
-        return [variant for variant in found.values() if len(variant.configs) > 1] + nested
+        return [variant for variant in found.values() if variant.configs] + nested
 
     def alone(self, group: Group, config: Any) -> list[tuple[Kernel, Launch]]:
         """One group's kernel with this config, after the one that prefills for it, if any. For a tuner."""

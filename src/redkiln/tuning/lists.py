@@ -46,7 +46,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def is_comment(line: str) -> bool:
-    return line.lstrip(" \t\"'").startswith(("#", "//"))
+    return line.lstrip(" \t\"'").startswith(("#", "//", "```"))
 
 
 def refuse(path: Path, complaints: list[tuple[int, str]]) -> None:

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from redkiln.lowering.lower import Lowering, Variant
 from redkiln.tuning.bench import Bench
 from redkiln.tuning.configs import Explorer, rank_of, to_text
+from redkiln.tuning.notation import is_shared
 from redkiln.tuning.options import Tuning
 from redkiln.tuning.processes import Failure
 from redkiln.tuning.trials import Trial
@@ -56,7 +57,8 @@ def problems_of(lowering: Lowering) -> dict[str, list[Variant]]:
     """What can be tuned, with the most work first. Of a problem's kernels, the most used comes first."""
     found = defaultdict(list)
     for variant in sorted(lowering.variants(), key=lambda variant: -variant.launches):
-        if variant.problem:
+        # What a list of misses may name gets an entry even with one config, or it would stay a miss.
+        if len(variant.configs) > 1 or is_shared(variant.problem):
             found[variant.problem].append(variant)
     return dict(sorted(found.items(), key=lambda item: -sum(v.flops * v.launches for v in item[1])))
 

@@ -39,6 +39,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _row(cells: list[str]) -> Choice | ForeignRow:
+    cells[1:3] = (cell.removesuffix(".0") for cell in cells[1:3])  # as pandas may write counts
     is_new = len(cells) > 2 and bool(re.fullmatch(_COUNT, cells[2]))
     needed = LAYOUTS["new"][:5] if is_new else LAYOUTS["old"][:4]
     if len(cells) < len(needed) or not all(cells[: len(needed)]):
