@@ -268,6 +268,29 @@ def test_a_mistake_has_file_line_and_caret(python, message):
         k.jit(python).launch(1, np.zeros((2, 2), F32), block_size=48, device="sim:gfx1030")
 
 
-def test_a_kernel_returns_nothing():
+def test_helpers_may_be_defined_inside_a_kernel(device):
+    @k.function
+    def outer(a):
+        if a < 0:
+            return 7
+
+        @k.function
+        def clipped(b):
+            if b > a + 3:
+                return a
+            return b
+
+        return clipped(2 * a)
+
+    assert applied(device, outer, np.array([-1, 2, 5], I32)).tolist() == [7, 4, 5]
+
+
+def test_misuses_of_a_kernel():
+    with pytest.raises(redkiln.Error, match=r"apply.launch\(grid"):
+        apply(np.zeros(1))
+    with pytest.raises(redkiln.Error, match="with def"):
+        k.jit(lambda x: None).launch(1, np.zeros(1), device="cpu")
+    with pytest.raises(redkiln.Error, match="cannot have the parameter stream"):
+        k.jit(lambda stream: None)
     with pytest.raises(redkiln.Error, match="returns a value"):
         k.jit(returns_a_value).launch(1, np.zeros(1), device=open_device("cpu"))

@@ -1,5 +1,6 @@
 """A user's kernel as an ONNX operator, and the examples."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -190,6 +191,12 @@ def vandal(x, out):
 def test_mistakes(node, operator, kind, message):
     with pytest.raises(kind, match=message):
         redkiln.compile(model(f"(float[4] x) => (float[4] y) {{ y = {node} }}"), "cpu", operators=[operator])
+
+
+def test_the_tutorial(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "docs/kernels.md").read_text(), re.DOTALL)
+    (tmp_path / "tutorial.py").write_text("\n".join(blocks))
+    assert runpy.run_path(str(tmp_path / "tutorial.py"))["lowered"].language == "HIP C++"
 
 
 @pytest.mark.parametrize("name", ["vector_add", "reduction", "matmul", "custom_operator"])

@@ -36,10 +36,16 @@ class Kernel:
         self.block_size = check_block_size(block_size)
         self._variants: dict[tuple[Any, ...], Variant] = {}
         self._shortcuts: dict[tuple[Any, ...], tuple[Variant, Stream]] = {}  # by a key that is quick to make
-        functools.update_wrapper(self, function)  # type: ignore[arg-type]
+        functools.update_wrapper(self, function)
 
     def __repr__(self) -> str:
         return f"<Kernel {self._parameters.title}({', '.join(self._parameters.names)})>"
+
+    def __call__(self, *args: Any, **named: Any) -> None:
+        name = self._parameters.title
+        raise InputError(
+            f"{name} is a kernel: run it with {name}.launch(grid, ...). A helper takes @function, not @jit."
+        )
 
     def _role(self, place: int) -> str:
         return f"the argument {self._parameters.names[place]!r} of the kernel {self._parameters.title}"
@@ -103,7 +109,14 @@ class Kernel:
         held: list[Any] = []
         try:
             where = device._context if type(device) is Device else device
-            key = [where, stream and stream.device._context, block_size, backend, checked, x >= _NARROW_GRID]
+            key: list[Any] = [
+                where,
+                stream and stream.device._context,
+                block_size,
+                backend,
+                checked,
+                x >= _NARROW_GRID,
+            ]
             for value, constant in zip(args, is_constant):  # noqa: B905
                 kind = type(value)
                 if constant:

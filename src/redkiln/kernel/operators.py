@@ -73,19 +73,20 @@ class Operator:
         if not given or not all(isinstance(x, Node) for x in given):
             raise ModelError("a custom operator takes tensors, and at least one")
         # ONNX leaves out omitted inputs at the end, but the kernel has a parameter for each.
-        inputs = [*inputs, *[None] * (self._input_count - len(inputs))]
+        kinds = [None if x is None else (x.dtype, x.shape) for x in inputs]
+        kinds += [None] * (self._input_count - len(inputs))
         graph, env = given[0].graph, given[0].graph.env
         try:
-            found = self.shape_rule(*_seen(env, [x and (x.dtype, x.shape) for x in inputs]), **attributes)
+            found = self.shape_rule(*_seen(env, kinds), **attributes)
             outputs = [
                 _checked_type(env, kind) for kind in ([found] if isinstance(found, TensorType) else found)
             ]
-            grid = self._blocks(_seen(env, [x and (x.dtype, x.shape) for x in inputs]), _seen(env, outputs))
+            grid = self._blocks(_seen(env, kinds), _seen(env, outputs))
         except Error:
             raise
         except Exception as error:
             raise ModelError(f"its shape rule or grid refuses {list(inputs)}: {error!r}") from error
-        use = _Use(self, [x and (x.dtype, x.shape) for x in inputs], outputs, attributes, grid)
+        use = _Use(self, kinds, outputs, attributes, grid)
         extents = *grid, *(extent for _, shape in outputs for extent in shape)
         node = graph.add(CUSTOM, given, {"implementation": use, "extents": extents})
         return tuple(
@@ -97,7 +98,7 @@ class Operator:
             return symbolic.ceildiv(unwrap(outputs[0].size), self.kernel.block_size), 1, 1
         blocks = self.grid(*inputs, *outputs)
         x, *rest = map(unwrap, blocks if isinstance(blocks, Sequence) else (blocks,))
-        y, z = *rest, *[1] * (2 - len(rest))
+        y, z = rest + [1] * (2 - len(rest))
         return x, y, z
 
 

@@ -3,6 +3,14 @@
 from redkiln.language import math
 from redkiln.language.builder import Builder
 from redkiln.language.control import steps, unroll
+from redkiln.language.groups import (
+    SharedMatrix,
+    begin_products,
+    commit_products,
+    group_mma,
+    publish_shared,
+    wait_products,
+)
 from redkiln.language.indices import below, index, within
 from redkiln.language.memory import Array, buffer_parameter, reuse_shared, shared
 from redkiln.language.threads import (
@@ -30,9 +38,47 @@ from redkiln.language.tracing import function
 from redkiln.language.values import Value, as_value, constant, pack, splat, where
 
 __all__ = [
-    "Array", "Builder", "Value", "as_value", "ballot", "barrier", "below", "block_id", "block_size",
-    "buffer_parameter", "commit_copies", "constant", "dot", "fence", "function", "grid_size", "index", "math", "mma",
-    "pack", "release_successors", "reuse_shared", "schedule_fence", "shared", "shuffle", "shuffle_xor", "splat",
-    "steps", "target", "thread_id", "unroll", "wait_copies", "wait_for_predecessors", "wave_reduce", "wave_scan",
-    "where", "within",
+    "Array",
+    "Builder",
+    "SharedMatrix",
+    "Value",
+    "as_value",
+    "ballot",
+    "barrier",
+    "begin_products",
+    "below",
+    "block_id",
+    "block_size",
+    "buffer_parameter",
+    "commit_copies",
+    "commit_products",
+    "constant",
+    "dot",
+    "fence",
+    "function",
+    "grid_size",
+    "group_mma",
+    "index",
+    "math",
+    "mma",
+    "pack",
+    "publish_shared",
+    "release_successors",
+    "reuse_shared",
+    "schedule_fence",
+    "shared",
+    "shuffle",
+    "shuffle_xor",
+    "splat",
+    "steps",
+    "target",
+    "thread_id",
+    "unroll",
+    "wait_copies",
+    "wait_for_predecessors",
+    "wait_products",
+    "wave_reduce",
+    "wave_scan",
+    "where",
+    "within",
 ]  # fmt: skip

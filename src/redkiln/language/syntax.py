@@ -35,6 +35,8 @@ class Statement:
 
 
 def parse(function: Callable[..., Any]) -> list[Statement]:
+    if not inspect.isfunction(function) or function.__name__ == "<lambda>":
+        raise KernelError(f"{function!r} cannot be traced. Write it as a function, with def.")
     try:
         lines, first = inspect.getsourcelines(function)
     except OSError:

@@ -84,7 +84,7 @@ def function(python_function: F) -> F:
         arguments.apply_defaults()
         cells = zip(python_function.__code__.co_freevars, python_function.__closure__ or (), strict=True)
         names = _BUILTINS | python_function.__globals__ | {name: cell.cell_contents for name, cell in cells}
-        for local in python_function.__code__.co_varnames + python_function.__code__.co_cellvars:
+        for local in (RESULT, *python_function.__code__.co_varnames, *python_function.__code__.co_cellvars):
             names.pop(local, None)
         names |= {**arguments.arguments, RUNNING: True}
         _run(statements(), names)

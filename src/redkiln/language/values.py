@@ -94,7 +94,10 @@ class Value:
         )
 
     def __index__(self) -> int:
-        raise KernelError("this number is known only at run time, but here it must be known while compiling")
+        raise KernelError(
+            "this number is known only at run time, but here it must be known while compiling. "
+            "If it counts a loop, use unroll() for range(); to convert it, use .to()"
+        )
 
     def __repr__(self) -> str:
         return f"<{self.type!r} value>"
@@ -109,7 +112,7 @@ class Value:
     __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
     __hash__ = object.__hash__
 
     def __truediv__(self, other: Operand) -> Value:

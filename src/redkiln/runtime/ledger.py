@@ -97,7 +97,8 @@ class Ledger:
         """Raise, once, the first failure on this lane or on any."""
         self.settle()
         for owner, failure in list(self._unreported.items()):
-            if lane in (None, owner) and self._unreported.pop(owner, None) and not failure.reported:
+            if lane in (None, owner) and not failure.reported:
+                failure.reported = True
                 raise failure.kind(failure.message)
 
     def settle(self) -> None:

@@ -74,7 +74,7 @@ def _store(batch: Batch, op: Op) -> None:
     index, value = batch.values[op.args[0]], batch.values[op.args[1]]
     width = batch.kernel.types[op.args[1]].width
     is_shared = batch.kernel.memories[op.attrs["memory"]].space == "shared"
-    least = (1, 1, 1) if is_shared else (*value.shape[:2], 1)
+    least = (1, 1, 1) if is_shared else (value.shape[0], value.shape[1], 1)
     _write(Access(batch, op, index, width, _mask(batch, op, 2), "writes", least_shape=least), value, width)
 
 
@@ -153,4 +153,5 @@ EFFECTS: dict[str, Callable[[Batch, Op], None]] = {
     "barrier": _barrier,
     "wait_for_predecessors": _wait_for_predecessors,
     **dict.fromkeys(("prefetch", "fence", "schedule_fence", "release_successors"), _nothing),
+    **dict.fromkeys(("publish_shared", "group_begin"), _nothing),
 }

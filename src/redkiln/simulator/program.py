@@ -13,6 +13,7 @@ from redkiln.kernel_ir import Block, Kernel, Op
 from redkiln.kernel_ir.ops import PURE, WAVE
 from redkiln.simulator.arithmetic import pure_step
 from redkiln.simulator.batch import Batch, Mask, Region, Step, both
+from redkiln.simulator.groups import GROUP_EFFECTS
 from redkiln.simulator.hazards import Hazards, cell_bytes
 from redkiln.simulator.memory import EFFECTS
 from redkiln.simulator.waves import run_wave_op
@@ -88,8 +89,7 @@ class Program:
             return pure_step(op, self.kernel)
         if op.name in WAVE:
             return partial(run_wave_op, op=op, size=self._wave_size)
-        if op.name in EFFECTS:
-            effect = EFFECTS[op.name]
+        if effect := EFFECTS.get(op.name) or GROUP_EFFECTS.get(op.name):
             return lambda batch: effect(batch, op)
         control, bodies = _CONTROL[op.name], [self._prepare(block) for block in op.blocks]
 

@@ -160,7 +160,7 @@ class _Emitter:
 
     def _assign(self, variables: Sequence[int], values: Sequence[int]) -> None:
         """All at once: a value may be, or be an element of, a variable that is assigned before it."""
-        w, changed, statements = self.w, set(), []
+        w, changed, statements = self.w, set[str](), []
         for variable, value in zip(variables, values, strict=True):
             name, text = w.texts[variable], w.whole(value)
             if text == name:
