@@ -236,6 +236,14 @@ def binary(c, x):
     return c.add(op, *c.random.sample([x, other], 2))
 
 
+@step(4)
+def singular(c, x):
+    """A masked load gives zero, for which these are not finite. That must never reach a result."""
+    x = floats(c, x)
+    positive = c.input(x.dims, make=lambda shape, _: abs(c.noise(shape, x.dtype)) + 0.5)
+    return c.Div(x, positive) if c.random.random() < 0.7 else c.Mul(x, c.Log(positive))
+
+
 def decidable(c, x):
     """With 16 bits, rounding errors are too near the twins' for them to show every close call."""
     require(not c.is_half or x.exact)

@@ -34,3 +34,9 @@ def test_an_open_depth_meets_a_weight(device, weighted):
     batch = (2, 8) if weighted == "batched product" else ()
     y = m.conv(x, 8, 24, 1) if weighted == "convolution" else m.MatMul(x, m.noise(*batch, 8, 24))
     check(m.proto(y), m.feed, device)
+
+
+def test_the_deepest_head_in_fp32_fits_a_matrix_core():
+    m = Model()
+    weights = m.Softmax(m.Mul(m.MatMul(m.input(20, 256), m.input(256, 40)), 1 / 16))
+    check(m.proto(m.MatMul(weights, m.input(40, 256))), m.feed, "sim:gfx942")

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import zmq
 from serve.frigate_client import SIZE, Client, detector, error_of, found, frame, serving
 
 import redkiln
+from redkiln.runtime.errors import DriverError, OutOfMemoryError
 from redkiln.serve import models, protocol
 from redkiln.serve.server import Server
 
@@ -166,6 +168,25 @@ def test_a_model_with_open_sizes_is_compiled_for_the_frames(tmp_path, in_process
     with serving(tmp_path / "models", model=tmp_path / "own.onnx") as server:
         for size in (16, 32):
             assert once_ready(Client(server.endpoint), frame(size=size)) == found(size=size)
+
+
+def test_a_failed_driver_ends_the_server_but_a_lack_of_memory_does_not(tmp_path, in_process, monkeypatch):
+    server = Server("tcp://127.0.0.1:*", tmp_path, device="cpu")
+    failures = [DriverError("The GPU is lost."), OutOfMemoryError("Out of memory.")]
+
+    def fail(*_):
+        raise failures.pop()
+
+    monkeypatch.setattr(models.Detector, "detect", fail)
+    with ThreadPoolExecutor(1) as pool:
+        running, client = pool.submit(server.run), Client(server.endpoint)
+        try:
+            assert client.send("a.onnx", detector()) == SAVED
+            assert client.detect(frame()) == "Out of memory."
+            client.socket.send_multipart([json.dumps(GOOD).encode(), DATA])
+            assert str(running.exception(60)) == "The GPU is lost."
+        finally:
+            server.stop()
 
 
 def test_an_endpoint_that_is_taken_is_left_alone(tmp_path):

@@ -82,7 +82,7 @@ class OrtValue:
         """Memory that the caller owns."""
         dtype, device = _dtype(element_type), device_for(device_type, number)
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-        array = np.frombuffer(memory, dtype).reshape(shape)
+        array = np.frombuffer(memoryview(memory), dtype).reshape(shape)
         if device is None:
             return cls(array)
         return cls(device.from_dlpack(_DeviceArray(array, device._context.driver.dlpack_device)), device_type)

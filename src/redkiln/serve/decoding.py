@@ -12,7 +12,7 @@ from redkiln.serve.protocol import RESULT_SHAPE
 _LEAST_SCORE = 0.4
 _MOST_OVERLAP = 0.4
 _STRIDES = 8, 16, 32
-_ANCHORS = np.float32([12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401])
+_ANCHORS = np.array([12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401])
 
 Outputs = Sequence[np.ndarray]
 
@@ -56,14 +56,14 @@ def _suppress(found: _Found) -> _Found:
 
 
 def _in_fractions(found: _Found, width: int, height: int) -> _Found:
-    return found._replace(corners=found.corners / np.float32([width, height, width, height]))
+    return found._replace(corners=found.corners / [width, height, width, height])
 
 
 def _yolo(outputs: Outputs, width: int, height: int) -> _Found:
     if outputs[0].ndim == 4 and len(outputs) > 1:
         return _anchored_yolo(outputs, width, height)
     tables = [table.reshape(table.shape[-2:]) for table in outputs]
-    tables = [table.T if len(table) < table.shape[1] else table for table in tables]
+    tables = [table.T if len(table) < len(table.T) else table for table in tables]
     # Some exports keep the boxes and the scores apart.
     boxes, scores = (tables[0], tables[0][:, 4:]) if len(tables) == 1 else _boxes_first(tables)
     chosen, classes, best = _confident(scores)
@@ -95,7 +95,7 @@ def _anchored_yolo(outputs: Outputs, width: int, height: int) -> _Found:
 @functools.lru_cache(8)
 def _grid(width: int, height: int) -> np.ndarray:
     """The column, the row and the stride of each cell."""
-    return np.float32([(x, y, s) for s in _STRIDES for y in range(height // s) for x in range(width // s)])
+    return np.array([(x, y, s) for s in _STRIDES for y in range(height // s) for x in range(width // s)])
 
 
 def _yolox(outputs: Outputs, width: int, height: int) -> _Found:

@@ -14,6 +14,7 @@ from pathlib import Path
 import zmq
 
 from redkiln.errors import Error, InputError
+from redkiln.runtime.errors import DriverError, OutOfMemoryError
 from redkiln.serve import protocol
 from redkiln.serve.detector import Detector
 from redkiln.serve.models import Load, Loader, Models
@@ -66,6 +67,7 @@ class Server:
         self._queued: Counter[str] = Counter()
         self._reported: dict[str, float] = {}
         self._reporting, self._stopping = threading.Lock(), False
+        self._failure: DriverError | None = None
         self._default = model and self._models.adopt(model)
         if first := self._default or self._models.only_name():
             self._models.ask_for(first)
@@ -80,6 +82,7 @@ class Server:
             self._waker.send(b"!")
 
     def run(self) -> None:
+        """A failure of the GPU's driver ends it, since only a new process gets the GPU back."""
         poller, wakeups = zmq.Poller(), self._wakeups.fileno()
         poller.register(self._socket, zmq.POLLIN)
         poller.register(wakeups, zmq.POLLIN)
@@ -105,6 +108,8 @@ class Server:
             self._models.close()
             self._wakeups.close()
             self._waker.close()
+        if self._failure:
+            raise self._failure
 
     def _send(self, address: Address, reply: list[bytes]) -> None:
         self._socket.send_multipart([*address, *reply])
@@ -193,6 +198,9 @@ class Server:
             problem = str(error) if isinstance(error, Error) else f"Internal error: {error!r}"
             self._report(problem)
             reply = protocol.error_reply(problem)
+            if isinstance(error, DriverError) and not isinstance(error, OutOfMemoryError):
+                self._failure = error
+                self.stop()
         self._finished.append((address, name, reply))
         self._wake()
 
