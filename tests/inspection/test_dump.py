@@ -11,6 +11,7 @@ from redkiln.backends.metadata import read_metadata
 from redkiln.cli import app
 from redkiln.plan import Binary, Buffer, Launch, Plan, Pointer, Segment, Signature, Tensor
 from redkiln.runtime import open_device
+from redkiln.tuning.choices import Choices
 
 
 def dump(source, folder, *options):
@@ -97,6 +98,23 @@ def test_the_records_are_enough_to_launch_the_code(model, tmp_path, from_bundle)
         reference(onnx.load(path), feed),
         1e-5,
     )
+
+
+@pytest.mark.parametrize("atomic, expected", [("0", ("zeroed", "once")), ("1", ("output", "each_launch"))])
+def test_a_split_product_records_what_must_be_filled(atomic, expected, tmp_path, monkeypatch):
+    def split(self, template):
+        return next(config for config in template.configs() if config.split_k > 1)
+
+    monkeypatch.setattr(Choices, "__call__", split)
+    monkeypatch.setenv("MIGRAPHX_MLIR_ENABLE_SPLITK", atomic)
+    m = Model()
+    onnx.save(m.proto(m.MatMul(m.input(9, 700), m.noise(700, 20))), tmp_path / "deep.onnx")
+
+    records = dump(tmp_path / "deep.onnx", tmp_path / "dump", "--target", "sim:gfx942")
+
+    (launch,) = next(record for record in records if record["symbol"] == "matmul")["launches"]
+    fills = [(launch["arguments"][x["argument"]]["kind"], x["when"], x["value"]) for x in launch["prefills"]]
+    assert fills == [(*expected, 0)]
 
 
 def test_several_targets_get_a_folder_each_and_a_bad_folder_is_named(model, tmp_path):

@@ -68,6 +68,15 @@ def test_each_module_of_a_model_builds_again_to_the_same_values(model, precision
     assert len(rebuilds_alone(model, precision)) > 3
 
 
+def test_a_size_that_depends_on_data_gives_no_module():
+    m = Model()
+    kept = m.Compress(m.input(4, 12), m.input(value=np.arange(12) < 5), axis=1)
+    seen = []
+    with watching(seen.append):
+        plan = redkiln.build(m.proto(m.MatMul(kept, m.noise(5, 3))), "sim:gfx942").plans[0]
+    assert plan.launches[-1].template == "matmul" and not seen[0].modules()
+
+
 def test_migraphx_mlir_dump_names_modules_as_migraphx_does(tmp_path, monkeypatch):
     proto, feed = scaled_product()
     redkiln.compile(proto, "cpu")  # A plan in the cache must not stand in the way.

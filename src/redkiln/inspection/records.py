@@ -71,8 +71,7 @@ def _launch(plan: Plan, order: int, launch: Launch, origin: Origin | None) -> di
             {"argument": position, "value": 0, "when": "once"}
             for position, pointer in pointers.items()
             if plan.buffers[pointer.buffer].kind in ("zeroed", "status")
-        ]
-        + [{"argument": position, "value": value, "when": "always"} for position, value in launch.prefills],
+        ],
     }
 
 
