@@ -4,6 +4,7 @@ The device "graph" runs the importer's graph through the reference evaluator. It
 so it suits sweeps over attributes; the kernels themselves are tested on "cpu" and in the simulator.
 """
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,7 @@ from redkiln.frontends.onnx import read
 from redkiln.graph import Graph
 from redkiln.graph.evaluate import evaluate
 
-DEVICES = "cpu", "sim:gfx1100"
+DEVICES = tuple(dict.fromkeys([os.environ.get("REDKILN_TEST_DEVICE", "cpu"), "sim:gfx1100"]))
 
 
 @dataclass

@@ -6,6 +6,7 @@ import onnx
 import pytest
 from onnx_harness import DEVICES, Fed, agree, check, fed, graph_of, integers, noise, parse, runner, single
 
+import redkiln
 from redkiln.dtypes import NARROW
 from redkiln.graph import narrow
 
@@ -44,10 +45,8 @@ def test_four_bit_weights_stay_packed(columns):
     weights = integers(-8, 8, 65, columns, dtype=ml_dtypes.int4)
     model, feed = parse(text, 21, codes=weights, scales=scales(5, columns)), {"x": noise(3, 65)}
     agree(model, feed, device="cpu")
-    stored = [
-        node.attrs["value"].nbytes for node in graph_of(model, feed).nodes() if node.op.name == "constant"
-    ]
-    assert max(stored) == (weights.size + 1) // 2
+    (plan,) = redkiln.compile(model, device="cpu").plans
+    assert max(buffer.size for buffer in plan.buffers) == (weights.size + 1) // 2
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from redkiln import symbolic
 from redkiln.graph import Graph, Node
-from redkiln.graph.ir import CONSTANT, INPUT, IOTA, READ_SIZE, SIZES
+from redkiln.graph.ir import CONSTANT, INPUT, IOTA, READ_SIZE, SIZES, uniform_value
 from redkiln.graph.ops.contractions import ATTENTION, CONV, DOT, SCORES
 from redkiln.graph.ops.custom import CUSTOM
 from redkiln.graph.ops.elementwise import COPY, Elementwise
@@ -78,6 +78,7 @@ class Fusion:
         self._cost: dict[Node, tuple[int, int]] = {}  # of computing it inline: instructions, and depth
         self._unstorable: set[Node] = set()
         self._constant: set[Node] = set()
+        self._positional: set[Node] = set()  # computed from positions and single numbers
         self._budgets = _budgets(self.users, target)
         for node in _scalars_first(self.users):
             self._place(node)
@@ -96,6 +97,10 @@ class Fusion:
         self._cost[node] = (0 if node.op is CONSTANT and node.attrs["value"].size == 1 else cost), depth
         if node.op is CONSTANT or (node.inputs and self._constant.issuperset(node.inputs)):
             self._constant.add(node)
+        elif node.op is IOTA or (node.inputs and all(x in self._positional or x in self._constant for x in node.inputs)):
+            # Packed weights are picked apart by position.
+            is_weight = any(x in self._constant and x.is_static and uniform_value(x) is None for x in node.inputs)
+            (self._constant if is_weight else self._positional).add(node)
         if node.op is SCORES or (node.op is not ATTENTION and not self._unstorable.isdisjoint(node.inputs)):
             self._unstorable.add(node)
         elif node.op in (LOOP, CUSTOM):
@@ -178,6 +183,7 @@ class Fusion:
         self.groups.append(Group(loop, ()))
         self._stage[loop] = len(self.groups) - 1
         self._constant.discard(loop)
+        self._positional.discard(loop)
 
     def _kept(self) -> set[Node]:
         assembled = {*self.assembled, *self.loops}
