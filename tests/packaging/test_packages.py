@@ -45,7 +45,7 @@ def extras():
     return {
         name_of(r)
         for extra, needs in PROJECT["optional-dependencies"].items()
-        if extra != "dev"
+        if extra not in ("ci", "demo", "dev")
         for r in needs
     }
 
