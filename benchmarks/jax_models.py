@@ -3,8 +3,8 @@
     python benchmarks/jax_models.py --device cuda [--profile]
 
 A time is the wall time of a call in a loop, Python included, with all arguments on the device. "First" is
-the first call: tracing, compiling with an empty cache, and running. XLA is timed twice: with
-true float32 products, which is what redkiln computes, and with its default, which on NVIDIA is TF32.
+the first call: tracing, compiling with an empty cache, and running. XLA multiplies in its
+default precision, which on NVIDIA is TF32; `--xla float32` makes it true float32, as redkiln's is.
 """
 
 import argparse
@@ -68,7 +68,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
-    parser.add_argument("--xla", nargs="*", default=["float32", "default"], help="XLA's precisions")
+    parser.add_argument("--xla", nargs="*", default=["default"], help="XLA's precisions")
     parser.add_argument("--repeats", type=int, default=200)
     parser.add_argument("--profile", action="store_true", help="time each of redkiln's kernels")
     options = parser.parse_args()

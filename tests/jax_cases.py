@@ -1,6 +1,6 @@
 """Calls of `jax.numpy`, `jax.nn` and `jax.lax` on seeded arrays, and their comparison with `jax.jit`.
 
-A call is written as text, which is also its row in the published table. Its letters are `arrays(seed)`.
+A call is written as text, from which the published table takes its name. Its letters are `arrays(seed)`.
 """
 
 import re
@@ -11,6 +11,7 @@ import numpy as np
 
 import redkiln.jax
 
+_MODULES = {"jnp": "jax.numpy", "nn": "jax.nn", "lax": "jax.lax"}
 _UNARY = """abs negative positive sign square reciprocal exp exp2 expm1 sin cos tan sinh cosh tanh arctan arcsinh
     cbrt floor ceil trunc rint round sinc i0 deg2rad rad2deg signbit modf frexp spacing isnan isinf isfinite
     isposinf isneginf nan_to_num real imag conj angle logical_not"""
@@ -123,12 +124,23 @@ CALLS = [
     *re.split("; |\n", _OTHERS.strip()),
 ]
 
-LEGEND = """x, y: float32[5, 6]; p: positive; u: within (-1, 1); w: with NaN, infinities and both zeros; h: bfloat16;
-m: bool; i: int32 from -9 to 9, so often out of range; j: int32 from 0 to 4; v: [6]; a: [5, 5]; t: [3, 5, 6];
-c: [2, 4, 6, 7]; k: [6, 4, 3, 2]"""
+
+def published_table():
+    """The table in docs/jax.md."""
+    rows = ["| Module | Calls | Result | Functions |", "|---|---|---|---|"]
+    groups = [(f"`{module}`", short, CALLS, "Match") for short, module in _MODULES.items()]
+    for title, short, calls, result in [*groups, ("`jax.numpy`", "jnp", REFUSED, "Refused")]:
+        names = [found[1] for call in calls if (found := re.match(rf"{short}\.([\w.]+)", call))]
+        rows.append(f"| {title} | {len(names)} | {result} | {', '.join(sorted(set(names)))} |")
+    indexing = [call for call in CALLS if call.partition(".")[0] not in _MODULES]
+    methods = sorted({name for call in indexing for name in re.findall(r"\]\.(\w+)\(", call)})
+    return "\n".join(
+        [*rows, f"| Indexing | {len(indexing)} | Match | `x[...]`; `.at[...]`: {', '.join(methods)} |"]
+    )
 
 
 def arrays(seed):
+    """[5, 6] unless listed. p is positive, u within (-1, 1), w has special values, i is often out of range."""
     rng = np.random.default_rng(seed)
     shapes = {"v": (6,), "a": (5, 5), "t": (3, 5, 6), "c": (2, 4, 6, 7), "k": (6, 4, 3, 2)}
     found = {name: rng.standard_normal(shapes.get(name, (5, 6)), np.float32) for name in "xywvatck"}

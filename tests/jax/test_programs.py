@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax_cases import CALLS, REFUSED, arrays, check, check_calls, function_of
+from jax_cases import CALLS, REFUSED, arrays, check, check_calls, function_of, published_table
 from jax_programs import PROGRAMS
 
 import redkiln.jax
@@ -62,10 +62,18 @@ def test_training_follows_stock_jax_for_50_steps(name, device):
     assert len(ours) == 50 and ours[-5:].mean() < ours[:5].mean()
 
 
+def test_the_manual_lists_the_sample():
+    assert published_table() in (Path(__file__).parents[2] / "docs/jax.md").read_text()
+
+
 def test_attention_is_recognised_in_its_transposed_form(device):
     c = arrays(0)["c"]
-    compiled = check(jax.nn.dot_product_attention, c, c + 1, c * 2, device=device)
-    assert [launch.template for launch in compiled.kernels] == ["attention"]
+    for attend in (
+        lambda q, k, v: jax.nn.dot_product_attention(q, k, v, is_causal=True),
+        lambda q, k, v: (jax.nn.softmax(q @ k.mT) @ v).mT,
+    ):
+        compiled = check(attend, c, c + 1, c * 2, device=device)
+        assert [launch.template for launch in compiled.kernels] == ["attention"]
 
 
 def test_an_update_joins_the_kernel_of_its_gradient(device):
@@ -74,7 +82,8 @@ def test_an_update_joins_the_kernel_of_its_gradient(device):
         return w - gradient * (1 - 0.9**count) / (1 - 0.99**count)
 
     given = arrays(0)
-    assert len(check(step, given["a"], given["x"].T, 3.0, device=device).kernels) == 3
+    kernels = check(step, given["a"], given["x"].T, 3.0, device=device).kernels
+    assert [launch.template for launch in kernels][-2:] == ["matmul", "matmul"]
 
 
 def test_a_scan_never_waits_for_the_host(device):

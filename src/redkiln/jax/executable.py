@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from redkiln import compiler, dtypes
 from redkiln.errors import UnsupportedError
 from redkiln.frontends.stablehlo.reading import bytecode
+from redkiln.frontends.stablehlo.scope import Refusal
 from redkiln.graph import narrow
 from redkiln.jax.arrays import Array, Kind, kind, uploaded
 from redkiln.jax.memory import Block, Device, Pool
@@ -64,7 +66,14 @@ class Executable:
             return list(map(_to_stored, results))
 
         traced = jax.jit(stored, keep_unused=True).trace(*map(_stored_spec, kinds))
-        self.program = compiler.compile(_lowered(traced), device._opened, **options)
+        try:
+            self.program = compiler.compile(_lowered(traced), device._opened, **options)
+        except (
+            Refusal
+        ) as error:  # The importer must not open the files that a module names; we made this one.
+            path, _, line = (error.place or "").rpartition(":")
+            code = linecache.getline(path, int(line)).strip() if path else ""
+            raise UnsupportedError(f"{error}\n    {code}".rstrip()) from None
         self.reusable = {kind(k.shape, k.dtype, weak) for k in self.results for weak in (False, True)}
         self._dispatcher = Dispatcher(self.program, device._stream)
         self._inputs, self._outputs = (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import linecache
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -86,8 +85,12 @@ def _handle(handler: _Handler, call: Call, operands: Sequence[Node]) -> list[Nod
     return [given] if isinstance(given, Node) else list(given)
 
 
-class _Located(UnsupportedError):
-    """The message names the op already."""
+class Refusal(UnsupportedError):
+    """The message names the op, and its `place` in the user's code."""
+
+    def __init__(self, message: str, place: str | None = None) -> None:
+        super().__init__(message)
+        self.place = place
 
 
 class Importer:
@@ -107,7 +110,7 @@ class Importer:
             self.graph.source = op.label or outer or op.name
             try:
                 values.update(zip(op.results, self._apply(op, values), strict=True))
-            except _Located:
+            except Refusal:
                 raise
             except Error as error:
                 raise self._refusal(str(error)) from None
@@ -162,15 +165,7 @@ class Importer:
         op, place = self._stack[-1], reading.source_line(self._stack)
         primitive, name = op.label.rpartition("/")[2], _name(op).removeprefix("@")
         what = name if primitive in ("", name) else f"{primitive} ({name})"
-        return _Located(refusal(what, place, reason))
-
-
-def refusal(what: str, place: str | None, reason: str) -> str:
-    path, _, line = (place or "").rpartition(":")
-    code = linecache.getline(path, int(line)).strip() if path.endswith(".py") else ""
-    return f"cannot run {what}{f' at {place}' if place else ''}: {reason}." + (
-        f"\n    {code}" if code else ""
-    )
+        return Refusal(f"cannot run {what}{f' at {place}' if place else ''}: {reason}.", place)
 
 
 def _name(op: Operation) -> str:

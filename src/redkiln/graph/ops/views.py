@@ -111,6 +111,14 @@ def simplify_transpose(x: Node, axes: tuple[int, ...]) -> Node | None:
         return TRANSPOSE(x.inputs[0], axes=tuple(x.attrs["axes"][axis] for axis in axes))
     if moved == sorted(moved):
         return RESHAPE(x, shape=shape)
+    if x.op is RESHAPE and (inner := x.inputs[0]).op is TRANSPOSE and _long(x.shape) == _long(inner.shape):
+        # Only axes of extent 1 came or went between the two.
+        source = inner.inputs[0]
+        origin = dict(
+            zip(sorted(moved), (a for a in inner.attrs["axes"] if source.shape[a] != 1), strict=True)
+        )
+        units = (axis for axis, extent in enumerate(source.shape) if extent == 1)
+        return RESHAPE(TRANSPOSE(source, axes=(*units, *(origin[axis] for axis in moved))), shape=shape)
     if x.op is BROADCAST:
         return BROADCAST(TRANSPOSE(x.inputs[0], axes=axes), shape=shape)
     return None

@@ -2,6 +2,7 @@
 
 from redkiln.graph.ir import Graph
 from redkiln.graph.passes.attention import fuse_attention
+from redkiln.graph.passes.constants import shrink_constants
 from redkiln.graph.passes.contractions import simplify_contractions
 from redkiln.graph.passes.gradients import straighten_gradients
 from redkiln.graph.passes.narrow_types import store_as_bytes
@@ -12,5 +13,7 @@ __all__ = ["optimise"]
 
 def optimise(graph: Graph) -> None:
     """The result is the same for every target, so a bundle's targets share their weights."""
-    for step in (store_as_bytes, straighten_gradients, fuse_attention, simplify_contractions, merge_siblings):
+    # Turning a product round can reveal attention, or hide it, so that is looked for before and after.
+    turned = fuse_attention, straighten_gradients, fuse_attention
+    for step in (store_as_bytes, shrink_constants, *turned, simplify_contractions, merge_siblings):
         step(graph)

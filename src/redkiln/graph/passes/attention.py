@@ -65,6 +65,8 @@ def _match(product: Node, users: Users) -> _Match | None:
             inside.add(node)
             node = next(x for x in node.inputs if uniform_value(x) is None or len(node.inputs) == 1)
         inside.add(node)
+        if _keeps_rows(operand) and node.inputs != (operand,):
+            operand = operand.inputs[0]
         wanted = {"axes": (operand.rank - 1,), "combiner": combiner}
         return node.op is REDUCE and node.inputs == (operand,) and node.attrs == wanted
 
@@ -86,6 +88,7 @@ def _match(product: Node, users: Users) -> _Match | None:
         hidden = inside | {scores, *transform}
         depths = scores.inputs[0].shape[-1], product.shape[-1]
         fits = all(isinstance(depth, int) and 0 < depth <= _DEEPEST_HEAD for depth in depths)
+        fits = fits and scores.shape[-2:] == product.inputs[0].shape[-2:]
         fits = fits and scores.dtype == product.dtype and scores.dtype in (dtypes.F32, *dtypes.HALVES)
         private = all(
             user in hidden and user is not node for node in hidden - {product} for user in users[node]
@@ -101,7 +104,7 @@ def _lowest(operands: tuple[Node, ...]) -> bool:
 
 
 def _keeps_rows(node: Node) -> bool:
-    return node.op is RESHAPE and node.rank >= 2 and node.shape[-2:] == node.inputs[0].shape[-2:]
+    return node.op is RESHAPE and node.rank >= 2 and node.shape[-1:] == node.inputs[0].shape[-1:]
 
 
 def _routes(logits: Node) -> list[tuple[Node, list[Node]]]:
