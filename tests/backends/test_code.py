@@ -1,5 +1,6 @@
 """What the code for other machines looks like, read with LLVM's and NVIDIA's own tools."""
 
+import dataclasses
 import re
 from collections import Counter
 
@@ -222,3 +223,15 @@ def test_our_linker_agrees_with_lld(chip, tmp_path):
         ).count("probe")
         == 2
     )
+
+
+def test_a_chip_that_poses_as_a_larger_one_gets_only_the_registers_that_it_has():
+    def body(x, y):
+        values = [x.load(k.thread_id() * 4 + 4096 * i, 4) for i in range(40)]
+        k.schedule_fence()
+        y.store(k.thread_id() * 4, sum(values))
+
+    large, kernel = get_target("gfx1100"), trace(body, "gfx1100", [F32, F32], 1024)
+    posing = dataclasses.replace(large, registers_per_unit=get_target("gfx1103").registers_per_unit)
+    own, limited = (backends.resources(*backends.compile_kernels([kernel], t)) for t in (large, posing))
+    assert limited["registers"] <= 128 < own["registers"]

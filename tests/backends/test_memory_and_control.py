@@ -166,3 +166,22 @@ def test_nested_loops_and_branches_that_differ_by_lane(machine, unroll):
     out = np.zeros(64, I32)
     machine.run(body, out, np.int32(6), grid=64 // lanes, threads=lanes)
     assert out.tolist() == [expected(i) for i in range(64)]
+
+
+@pytest.mark.parametrize("small", [True, False], ids=["small", "large"])
+def test_dividing_by_a_masked_load_leaves_the_mask_alone(machine, small):
+    def body(x, y):
+        i = k.block_id() * machine.threads + k.thread_id()
+        y.store(i + 64, 1, mask=i < 5)
+        y[i] = k.where(i < 5, 60 // x.load(i, mask=i < 5), 0)
+
+    out = np.zeros((2, 64), U32)
+    machine.run(
+        body,
+        np.arange(1, 65, dtype=U32),
+        out,
+        grid=64 // machine.threads,
+        threads=machine.threads,
+        small=small,
+    )
+    assert out.tolist() == [[60, 30, 20, 15, 12] + [0] * 59, [1] * 5 + [0] * 59]

@@ -30,11 +30,12 @@ def _error(got: np.ndarray, expected: np.ndarray) -> float:
     if got.shape != expected.shape:
         return math.inf
     exact = expected.astype(np.float64)
-    return float(np.linalg.norm(got - exact) / np.linalg.norm(exact))
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(got - exact) / np.linalg.norm(exact))
 
 
 def _compare(case: Case, precision: str, device: runtime.Device) -> tuple[bool, str]:
-    (expected,) = ReferenceEvaluator(case.model()).run(None, case.feed())  # type: ignore[misc]
+    expected = np.asarray(next(iter(ReferenceEvaluator(case.model()).run(None, case.feed()))))
     case, option = case.in_precision(precision)
     feed = case.feed()
     with redkiln.compile(case.model(), device, precision=option) as program:

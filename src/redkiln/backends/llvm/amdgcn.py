@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from redkiln.backends.llvm.dialect import Access, Dialect
@@ -9,7 +10,7 @@ from redkiln.backends.llvm.uniformity import varying_values
 from redkiln.backends.llvm.writer import FALSE, TRUE, Value, constant, i32
 from redkiln.dtypes import BF16, F16, F32, I8, DType
 from redkiln.kernel_ir import Kernel, Op
-from redkiln.targets import MatrixInstruction, Target
+from redkiln.targets import MatrixInstruction, Target, get_target
 
 
 class _Family(NamedTuple):
@@ -71,6 +72,12 @@ class Amdgcn(Dialect):
         declined = [*_NEVER_NEEDED, *(f"workgroup-id-{'xyz'[axis]}" for axis in (1, 2) if axis not in axes)]
         declined += [] if "grid_size" in self.op_names else ["implicitarg-ptr"]
         attributes = " ".join(f'"amdgpu-no-{name}"' for name in declined)
+        larger = get_target(self.target.processor).registers_per_unit / self.target.registers_per_unit
+        if (
+            larger > 1
+        ):  # A chip that poses as another: a block's share of each of four SIMDs must fit its own.
+            waves = math.ceil(self.kernel.block_size / (4 * self.target.wave_size))
+            attributes += f' "amdgpu-waves-per-eu"="{math.ceil(waves * larger)}"'
         if self._flushing:  # LLVM uses the instruction only in this mode.
             attributes += ' "denormal-fp-math-f32"="preserve-sign"'
         signature = ", ".join(f"{kind} {name}" for kind, name in parameters)
@@ -207,7 +214,7 @@ class Amdgcn(Dialect):
 
     def _uses_descriptor(self, access: Access) -> bool:
         # A uniform address is left to LLVM, which can load it once for the wave.
-        varies = access.mask is not None or access.index_id in self._varying
+        varies = access.mask is not None or access.position_id in self._varying
         return access.memory in self._descriptors and varies and not access.coherent
 
     def _buffer_operands(self, access: Access) -> tuple[Value, ...]:
@@ -215,7 +222,7 @@ class Amdgcn(Dialect):
         offset = access.offset * access.itemsize
         near = offset % 4096
         far = offset - near if 0 <= offset < _LARGEST_CONSTANT else 0
-        start = w.binary("mul", w.cast("trunc", access.index, "i32"), access.itemsize)
+        start = w.binary("mul", w.cast("trunc", access.position, "i32"), access.itemsize)
         start = w.binary("add", start, _BIAS + offset - far - near)
         if access.mask is not None:
             start = w.select(access.mask, start, _OUT_OF_RANGE)

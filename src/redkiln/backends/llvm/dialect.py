@@ -16,17 +16,17 @@ from redkiln.targets import MatrixInstruction, Target
 
 
 class Access(NamedTuple):
-    """`width` elements from element `index + offset` of a memory. They are as stored: a bool is an i8."""
+    """`width` elements from element `position + offset` of a memory. They are as stored: a bool is an i8."""
 
     memory: int
-    index: Value
+    position: Value
     offset: int
     element: str
     width: int
     align: int
     mask: Value | None
     coherent: bool = False
-    index_id: int = -1  # the kernel IR's number for `index`
+    position_id: int = -1  # the kernel IR's number for `position`
 
     @property
     def itemsize(self) -> int:
@@ -137,10 +137,6 @@ class Dialect(ABC):
         """The intrinsic for it."""
         return "fma"
 
-    def divide(self, operation: str, a: Value, b: Value) -> Value:
-        """Integer division or remainder."""
-        return self.writer.binary(operation, a, b)
-
     # Memory
 
     def is_unchanging(self, memory: int) -> bool:
@@ -164,7 +160,7 @@ class Dialect(ABC):
 
     def pointer(self, access: Access) -> Value:
         """The constant is added last, so that it becomes the instruction's immediate."""
-        start = self.writer.offset(self.base(access.memory), access.element, access.index)
+        start = self.writer.offset(self.base(access.memory), access.element, access.position)
         return self.writer.offset(start, access.element, access.offset)
 
     def pieces(self, access: Access, widest: int) -> Iterator[Access]:

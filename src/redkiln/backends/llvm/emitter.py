@@ -115,7 +115,7 @@ class _Emitter:
             return w.apply(_choose(_INTRINSICS[name], self.dtype(op.args[0])), *args)
         if name in _DIVISIONS:
             operation = _choose(_DIVISIONS[name], self.dtype(op.args[0]))
-            return (w.binary if operation == "fdiv" else self.dialect.divide)(operation, *args)
+            return (w.binary if operation == "fdiv" else self.divide)(operation, *args)
         if name in ("thread_id", "block_id", "grid_size"):
             return self.dialect.position(name, op.attrs.get("axis", 0))
         if name in GROUP:
@@ -137,6 +137,15 @@ class _Emitter:
         if dtype in HALVES and element == "i16":
             number = int(np.array(number, dtype).view(np.uint16))
         return constant(element, number, width)
+
+    def divide(self, operation: str, a: Value, b: Value) -> Value:
+        """A masked-off divisor is a zero. That would trap on the host, and let LLVM take the mask as true."""
+        w = self.w
+        traps = w.compare("icmp eq", b, 0)
+        if operation.startswith("s") and b.name.startswith("%"):
+            least = w.compare("icmp eq", a, -1 << BITS[a.element] - 1)
+            traps = w.binary("or", traps, w.binary("and", least, w.compare("icmp eq", b, -1)))
+        return w.binary(operation, a, w.select(traps, constant(a.element, 1, a.width), b))
 
     def _mulhi(self, op: Op, a: Value, b: Value) -> Value:
         w, bits = self.w, BITS[a.element]
@@ -246,8 +255,8 @@ class _Emitter:
 
     def _async_copy(self, op: Op, index: Value, source_index: Value, mask: Value | None = None) -> None:
         destination = self.access(op, op.attrs["count"], mask)
-        place = {"memory": op.attrs["source"], "index": source_index, "offset": op.attrs["source_offset"]}
-        self.dialect.async_copy(destination, destination._replace(**place, index_id=op.args[1]))
+        place = {"memory": op.attrs["source"], "position": source_index, "offset": op.attrs["source_offset"]}
+        self.dialect.async_copy(destination, destination._replace(**place, position_id=op.args[1]))
 
     # Control flow
 

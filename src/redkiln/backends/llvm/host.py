@@ -7,7 +7,7 @@ import math
 from redkiln import dtypes
 from redkiln.backends.llvm import conversions
 from redkiln.backends.llvm.dialect import Access, Dialect
-from redkiln.backends.llvm.writer import BITS, Value, constant, i32, type_name
+from redkiln.backends.llvm.writer import Value, constant, i32, type_name
 from redkiln.dtypes import SIGNED, DType
 from redkiln.errors import CompileError
 from redkiln.kernel_ir import Kernel, Op
@@ -112,15 +112,6 @@ class Host(Dialect):
 
     def fma(self, op: Op) -> str:
         return "fmuladd"  # `fma` would call a library where there is no such instruction.
-
-    def divide(self, operation: str, a: Value, b: Value) -> Value:
-        """The undefined cases would kill the process, and a masked-off element is a zero."""
-        w = self.writer
-        traps = w.compare("icmp eq", b, 0)
-        if operation.startswith("s") and b.name.startswith("%"):
-            least = w.compare("icmp eq", a, -1 << BITS[a.element] - 1)
-            traps = w.binary("or", traps, w.binary("and", least, w.compare("icmp eq", b, -1)))
-        return w.binary(operation, a, w.select(traps, constant(a.element, 1, a.width), b))
 
     def load(self, access: Access) -> Value:
         w, mask = self.writer, access.mask
