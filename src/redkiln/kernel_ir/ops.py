@@ -90,6 +90,21 @@ ORDER = {
     "release_successors": "with `Target.early_launch`: the next kernels may start, up to their own wait",
 }
 
+# With `Target.group_matrix`, which the C++ backend does without. Four waves from a multiple of 128
+# threads on reach these together.
+GROUP = {
+    "group_mma": "a's index, b's index, c -> c; attrs: memory and offset for a, source and source_offset for "
+    "b, and for each `transposed` and `panels`. Starts c[64, n] += a[64, 16] * b[n, 16] on 16-bit floats in "
+    "shared memory. Element (line, along) is (row, k), or if transposed (k, row). It lies at index + "
+    "along // 64 * panel + line * 64 + along % 64, with bits 7 to 9 of its byte address xor-ed into bits 4 "
+    "to 6. Wave w holds rows 16 * w on, as n / 8 results of the 16x8 `mma`",
+    "group_begin": "comes before a run of products",
+    "group_commit": "closes a group of products",
+    "group_wait": "[c] -> [c]; attrs: pending. Waits until at most that many of the newest groups are under "
+    "way. Until then a product's operands must not change, and its result may only go into another",
+    "publish_shared": "products see this thread's earlier writes to shared memory, after a barrier",
+}
+
 CONTROL = {
     "if": "condition; blocks: then, else. The results are what the block that ran yields",
     "for": "start, stop, initial values...; attrs: step (not 0), unroll (a factor; 1 forbids it, 0 leaves it "
@@ -98,7 +113,7 @@ CONTROL = {
     "`body` the next values",
 }
 
-OPS = PURE | WAVE | MEMORY | ORDER | CONTROL
+OPS = PURE | WAVE | MEMORY | ORDER | GROUP | CONTROL
 
 
 def buffer_access(kernel: Kernel) -> tuple[Literal["read", "write", "read_write", "dead"], ...]:

@@ -31,7 +31,9 @@ class Evaluator:
         computed: Collection[Node],
         arguments: Arguments,
         exact: bool = True,
+        final: bool = False,
     ) -> None:
+        self.final = final
         self.home, self.computed, self.arguments, self.exact = home, computed, arguments, exact
         self.bound: dict[Node, k.Value] = {}  # what the template has computed for the site in hand
         self._known: dict[Any, k.Value] = {}
@@ -89,7 +91,9 @@ class Evaluator:
 
         return visit(node, index)
 
-    def prefetch(self, node: Node, site: Site, through: Callable[[Node], bool]) -> None:
+    def prefetch(
+        self, node: Node, site: Site, through: Callable[[Node], bool], constants_only: bool = False
+    ) -> None:
         """Evaluate what `node` needs besides the nodes that are `through`, which wait for the template."""
         pending, seen = [(node, site.index)], set()
         while pending:
@@ -98,7 +102,9 @@ class Evaluator:
                 continue
             seen.add(item)
             if not through(node):
-                self.at(node, site.at(index))
+                source = self.plain_source(node)
+                if not constants_only or (source is not None and source.op is CONSTANT):
+                    self.at(node, site.at(index))
             elif node.op in PLAIN_VIEWS:
                 pending.append((node.inputs[0], source_index(node, index)))
             elif isinstance(node.op, ew.Elementwise):
@@ -146,7 +152,9 @@ class Evaluator:
             # A decision must not depend on whether a 16-bit value has been through memory.
             operands = [value.to(x.dtype) for value, x in zip(operands, node.inputs, strict=True)]
         operands = [value.to(dtypes.working(x.dtype)) for value, x in zip(operands, node.inputs, strict=True)]
-        return scalar.apply(node.op.name, operands, fast=not self.exact)
+        # The short forms of these err by an absolute amount, which a caller would see in small results.
+        fast = not self.exact and not (self.final and node.op in (ew.ERF, ew.TANH, ew.POW))
+        return scalar.apply(node.op.name, operands, fast=fast)
 
     def _constant(self, node: Node, site: Site) -> k.Value:
         value = node.attrs["value"]

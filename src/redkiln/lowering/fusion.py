@@ -97,9 +97,13 @@ class Fusion:
         self._cost[node] = (0 if node.op is CONSTANT and node.attrs["value"].size == 1 else cost), depth
         if node.op is CONSTANT or (node.inputs and self._constant.issuperset(node.inputs)):
             self._constant.add(node)
-        elif node.op is IOTA or (node.inputs and all(x in self._positional or x in self._constant for x in node.inputs)):
+        elif node.op is IOTA or (
+            node.inputs and all(x in self._positional or x in self._constant for x in node.inputs)
+        ):
             # Packed weights are picked apart by position.
-            is_weight = any(x in self._constant and x.is_static and uniform_value(x) is None for x in node.inputs)
+            is_weight = any(
+                x in self._constant and x.is_static and uniform_value(x) is None for x in node.inputs
+            )
             (self._constant if is_weight else self._positional).add(node)
         if node.op is SCORES or (node.op is not ATTENTION and not self._unstorable.isdisjoint(node.inputs)):
             self._unstorable.add(node)
@@ -246,7 +250,10 @@ def _budget(node: Node, reader: Node, budgets: dict[Node, int], target: Target) 
     if _is_free(reader):
         # Along the last axis a whole vector, and often a whole row, shares one computation.
         shared = node.shape[-1:] == (1,) != reader.shape[-1:]
-        return min(budgets[reader], _ONCE if reader.op is not BROADCAST else 3 * _MANY_TIMES if shared else _MANY_TIMES)
+        return min(
+            budgets[reader],
+            _ONCE if reader.op is not BROADCAST else 3 * _MANY_TIMES if shared else _MANY_TIMES,
+        )
     if reader.op is POOL or is_depthwise(reader):
         return _LOAD * 2
     if reader.op is DOT or (reader.op is CONV and symbolic.product(reader.inputs[1].shape[2:]) == 1):

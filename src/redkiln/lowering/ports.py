@@ -97,11 +97,10 @@ class Epilogue(Result):
         # The first store decides the direction; one that lies otherwise is written element by element.
         return [storage.position(self.index_of(node, index)) for _, node, storage in self.stores[:1]]
 
-    def prefetch(self, site: Site) -> None:
+    def prefetch(self, site: Site, constants_only: bool = False) -> None:
         for _, node, _ in self.stores:
-            self.evaluator.prefetch(
-                node, site.at(self.index_of(node, site.index)), self.group.members.__contains__
-            )
+            at = site.at(self.index_of(node, site.index))
+            self.evaluator.prefetch(node, at, self.group.members.__contains__, constants_only)
 
     def store(self, site: Site, value: k.Value) -> None:
         self.evaluator.bound[self.group.anchor] = value
@@ -158,8 +157,8 @@ class Reductions(RowWork):
         self.elements = Epilogue(evaluator, group, [store for store in stores if store[1] in per_element])
         self.has_elements = bool(self.elements.stores)
 
-    def prefetch(self, site: Site) -> None:
-        self.elements.prefetch(site)
+    def prefetch(self, site: Site, constants_only: bool) -> None:
+        self.elements.prefetch(site, constants_only)
 
     def terms(self, number: int, site: Site) -> list[k.Value]:
         return [self.evaluator.at(node.inputs[0], site) for node in self.nodes[number]]

@@ -53,7 +53,9 @@ def _nvidia(version: int, units: int, shared: int) -> Target:
 def portable(target: Target) -> Target:
     """An NVIDIA target cut down to what a Radeon has, so that what is measured on it carries over."""
     name, shared = f"{target.name}:portable", min(target.shared_bytes, 64 * KB)
-    return replace(target, name=name, shared_bytes=shared, async_copy=False, group_matrix=False, early_launch=False)
+    return replace(
+        target, name=name, shared_bytes=shared, async_copy=False, group_matrix=False, early_launch=False
+    )
 
 
 def _cpu(name: str, vector_bytes: int, registers: int, **others: Any) -> Target:

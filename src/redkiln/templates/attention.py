@@ -98,12 +98,14 @@ class Attention(Template[AttentionConfig]):
         sides, counts = (16, 32, 64, 128, 256), (1, 2, 4, 8)
         options = itertools.product(sides[:4], sides, counts, counts, (2, 3) if self.copies else (1, 2))
         timed = ((self._cycles(config), config) for config in itertools.starmap(AttentionConfig, options))
-        return [config for cycles, config in sorted(timed) if cycles < math.inf]
+        fitting = [config for cycles, config in sorted(timed) if cycles < math.inf]
+        # The deepest heads in fp32 leave shared memory for only one wave's tiles.
+        return [config for config in fitting if config.waves_m * config.waves_n > 1] or fitting
 
     def _cycles(self, config: AttentionConfig) -> float:
         target, engine, grid, size = self.target, self.second, self._grid(config), self.first.dtype.itemsize
         keys, waves = config.tile_n // config.waves_n, config.waves_m * config.waves_n
-        if waves not in (2, 4, 8) or grid.down < 1 or keys % max(engine.depth, engine.b.rows):
+        if waves > 8 or grid.down < 1 or keys % max(engine.depth, engine.b.rows):
             return math.inf
         shared, across = self._shared_bytes(config), keys // engine.b.rows
         loaded = config.tile_n * (self.depth + self.value_depth)
@@ -129,13 +131,11 @@ class Attention(Template[AttentionConfig]):
         )
         resident, steps = min(queued, fit), -(-count // config.tile_n)
         products = grid.down * across * (self.depth + self.value_depth) / engine.depth
-        wave = products * (18 if engine.instruction else 2 * engine.depth) + scores * 14 + 120
-        busy = max(wave * waves / 4, loaded * size / 36, loaded * size * config.waves_m / 128)
-        latency = (
-            1500 + 150 * (config.waves_n > 1) + steps * max(wave + 250, busy, 600 / max(config.stages - 1, 1))
-        )
+        wave = products * (18 if engine.instruction else 2 * engine.depth) + scores * 24 + 120
+        busy = max(wave * waves / 4, loaded * size / 28, loaded * size * config.waves_m / 128)
+        latency = 1500 + 90 * config.waves_n + steps * max(wave + 250, busy, 600 / max(config.stages - 1, 1))
         cycles = (
-            queued / resident * max(latency + (resident - 1) * steps * busy * 0.6, resident * steps * busy)
+            queued / resident * max(latency + (resident - 1) * steps * busy * 0.9, resident * steps * busy)
         )
         return cycles + shared / 1000 if registers <= limit else 1e12 * registers
 
@@ -258,10 +258,8 @@ class Attention(Template[AttentionConfig]):
                 range(grid.down), range(len(shares[0])), range(0, engine.c_count, engine.c_run)
             ):
                 down, along = engine.c_layout(own, e)
-                at = weights.offset(
-                    0, top + i * engine.a.rows + down, wave_n * count + j * engine.b.rows + along
-                )
-                weights.array.store(at, shares[i][j][e : e + engine.c_run])
+                row, column = top + i * engine.a.rows + down, wave_n * count + j * engine.b.rows + along
+                weights.store(0, row, column, shares[i][j][e : e + engine.c_run])
             k.barrier()
         for turn in k.unroll(turns) if engine.instruction else k.steps(turns, unroll=1):
             column = wave_n * count + turn * engine.depth

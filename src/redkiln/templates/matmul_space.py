@@ -1,16 +1,25 @@
-"""The GPU matmul's configs, and the cost model that orders them."""
+"""The GPU matmul's configs. There are thousands for each problem, so they are columns of one table."""
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from redkiln.symbolic import Dim
 from redkiln.targets import Target
+from redkiln.templates import matmul_cost
 from redkiln.templates.engine import Engine
+from redkiln.templates.group_matmul import PANEL
 from redkiln.templates.staging import WaveGrid
 from redkiln.templates.tiles import Source
+
+_ROWS = 16, 32, 64, 128, 256
+_COLUMNS = 16, 32, 48, 64, 96, 128, 192, 256
+_LINE_BYTES = 32, 64, 128, 256, 512
+_SPLITS = 1, 2, 3, 4, 6, 8, 12, 16
 
 
 class MatmulConfig(NamedTuple):
@@ -22,35 +31,94 @@ class MatmulConfig(NamedTuple):
     waves_k: int
     stages: int
     split_k: int
+    grouped: int = 0  # 1 for the main loop of `group_matmul`
+    atomic: int = 0  # 1 if the parts of a split sum are added to the result atomically
+
+    @property
+    def lag(self) -> int:
+        return int(self.stages >= 4)
 
     def grid(self, engine: Engine) -> WaveGrid:
         return WaveGrid(engine, self.tile_m, self.tile_n, self.waves_m, self.waves_n, self.waves_k)
 
 
-@functools.cache
+def _sums(grid: WaveGrid) -> int:
+    """Registers of a lane that hold accumulators."""
+    return grid.down * grid.across * grid.engine.c_count * grid.engine.accumulator.itemsize // 4
+
+
+def _edge(grid: WaveGrid) -> int:
+    """Bytes that a lane reads for one step of the engine."""
+    return (grid.down * grid.engine.a.count + grid.across * grid.engine.b.count) * grid.engine.dtype.itemsize
+
+
 def _wave_grids(engine: Engine) -> list[WaveGrid]:
     """For each tile and number of waves, the split that reads the least from shared memory."""
     best: dict[tuple[int, ...], WaveGrid] = {}
-    sides = (16, 32, 64, 128, 256)
-    for tile_m, tile_n, waves_m, waves_n, waves_k in itertools.product(sides, sides, *[(1, 2, 4, 8)] * 3):
-        grid, waves = WaveGrid(engine, tile_m, tile_n, waves_m, waves_n, waves_k), waves_m * waves_n * waves_k
-        sums = grid.down * grid.across * engine.c_count * engine.accumulator.itemsize // 4
-        if waves not in (4, 8) or not 0 < sums <= (128 if engine.instruction else 64):
+    splits = [waves for waves in itertools.product((1, 2, 4, 8), repeat=3) if np.prod(waves) in (4, 8)]
+    for tile_m, tile_n, waves in itertools.product(_ROWS, _COLUMNS, splits):
+        grid = WaveGrid(engine, tile_m, tile_n, *waves)
+        if not 0 < _sums(grid) <= (128 if engine.instruction else 64) or tile_n % (
+            grid.waves_n * engine.b.rows
+        ):
             continue
-        if waves_k > 1 and tile_m * tile_n * waves_k > 8192:
-            continue
-        key = tile_m, tile_n, waves, waves_k
-        if key not in best or _edge(grid) < _edge(best[key]):
+        key = tile_m, tile_n, grid.threads, grid.waves_k
+        if tile_m * tile_n * (grid.waves_k - 1) <= 7168 and (
+            key not in best or _edge(grid) < _edge(best[key])
+        ):
             best[key] = grid
     return list(best.values())
 
 
-def _edge(grid: WaveGrid) -> int:
-    return grid.down * grid.engine.a.count + grid.across * grid.engine.b.count
+def _group_grids(engine: Engine) -> list[WaveGrid]:
+    """Each group of four waves takes 64 rows. Two groups may share those, along n or along k."""
+    stacked = [WaveGrid(engine, 64 * count, n, 4 * count, 1, 1) for count in (1, 2, 3, 4) for n in _COLUMNS]
+    beside = [WaveGrid(engine, 64, n, 4, 2, 1) for n in _COLUMNS if n >= 64]
+    return stacked + beside + [WaveGrid(engine, 64, n, 4, 1, 2) for n in _COLUMNS if n <= 64]
+
+
+@functools.cache
+def _table(engine: Engine, copies: bool, groups: bool) -> np.recarray:
+    grids = [(grid, 0) for grid in _wave_grids(engine)] + [
+        (grid, 1) for grid in _group_grids(engine) if groups
+    ]
+    shapes = [
+        (g.tile_m, g.tile_n, k, g.waves_m, g.waves_n, g.waves_k, grouped, g.threads, _sums(g), _edge(g), g.staged_bytes(1), g.down)
+        for g, grouped in grids
+        for k in (line // engine.dtype.itemsize for line in _LINE_BYTES)
+        if k % max(engine.depth * g.waves_k, PANEL * grouped) == 0
+    ]  # fmt: skip
+    loops = list(itertools.product((2, 3, 4, 6, 8) if copies else (1, 2), _SPLITS))
+    columns = [*np.repeat(shapes, len(loops), axis=0).T, *np.tile(loops, (len(shapes), 1)).T]
+    names = (
+        "tile_m tile_n tile_k waves_m waves_n waves_k grouped threads sums edge staged down stages split_k"
+    )
+    return np.rec.fromarrays(columns, names=names.replace(" ", ","))
+
+
+class _Configs(Sequence[MatmulConfig]):
+    """Most callers want only the first."""
+
+    def __init__(self, table: np.recarray) -> None:
+        self._table = table
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, where: Any) -> Any:
+        if isinstance(where, slice):
+            return list(_Configs(self._table[where]))
+        return MatmulConfig(*(int(self._table[name][where]) for name in MatmulConfig._fields[:-1]))
+
+    def __iter__(self) -> Any:
+        columns = (self._table[name].tolist() for name in MatmulConfig._fields[:-1])
+        return itertools.starmap(MatmulConfig, zip(*columns, strict=True))
 
 
 @dataclass
 class Space:
+    """Methods that take `config` work alike on one config and on a whole table."""
+
     target: Target
     engine: Engine
     a: Source
@@ -62,96 +130,63 @@ class Space:
     def copies(self) -> bool:
         return self.a.can_copy and self.b.can_copy
 
-    def _steps(self, config: MatmulConfig) -> int:
-        return max(-(-self.sizes[3] // (config.tile_k * config.split_k)), 1)
+    def steps(self, config: Any) -> Any:
+        return -(-max(self.sizes[3], 1) // (config.tile_k * config.split_k))
 
-    def tile_bytes(self, config: MatmulConfig) -> int:
-        copies = min(config.stages, self._steps(config)) if isinstance(self.depth, int) else config.stages
-        elements = self.a.elements(config.tile_m, config.tile_k) + self.b.elements(
-            config.tile_n, config.tile_k
+    def tile_bytes(self, config: Any) -> Any:
+        copies = (
+            np.minimum(config.stages, self.steps(config)) if isinstance(self.depth, int) else config.stages
         )
+        padded = self.a.elements(config.tile_m, config.tile_k) + self.b.elements(config.tile_n, config.tile_k)
+        elements = np.where(config.grouped, (config.tile_m + config.tile_n) * config.tile_k, padded)
         return copies * elements * self.engine.dtype.itemsize
 
-    def staging_room(self, config: MatmulConfig) -> int:
-        return max(self.tile_bytes(config), min(40 * 1024, self.target.shared_bytes - 64))
+    def staging_room(self, config: Any) -> Any:
+        most = self.target.shared_bytes - 64
+        # What the epilogue may take without keeping other blocks off the compute unit.
+        spare = 40 * 1024 if self.target.shared_bytes_per_unit > 64 * 1024 else 21 * 1024
+        return np.where(config.grouped, most, np.maximum(self.tile_bytes(config), min(spare, most)))
 
-    def registers(self, config: MatmulConfig, grid: WaveGrid) -> int:
+    def registers(self, table: np.recarray) -> np.ndarray:
         """An estimate, for each lane."""
-        engine, size = self.engine, self.engine.dtype.itemsize
-        sums = grid.down * grid.across * engine.c_count * engine.accumulator.itemsize // 4
-        total = 36 + sums + _edge(grid) * size // 4 * 3 // 2
-        for source, rows in ((self.a, config.tile_m), (self.b, config.tile_n)):
-            loads = -(-rows * config.tile_k // (source.width * grid.threads))
-            held = max(source.width * max(size, source.operand.dtype.itemsize) // 4, 1)
-            total += loads * (2 if self.copies else 2 + held * (1 if source.operand.is_plain else 2))
+        total = 36 + table.sums + np.where(table.grouped, 0, table.edge * 3 // 8)
+        for source, rows in ((self.a, table.tile_m), (self.b, table.tile_n)):
+            loads = -(-rows * table.tile_k // (source.width * table.threads))
+            held = max(source.width * max(self.engine.dtype.itemsize, source.operand.dtype.itemsize) // 4, 1)
+            total = total + loads * (2 if self.copies else 2 + held * (1 if source.operand.is_plain else 2))
         return total
 
-    def _candidates(self) -> Iterator[tuple[MatmulConfig, WaveGrid]]:
-        g, m, n, k = self.sizes
-        size, units = self.engine.dtype.itemsize, self.target.compute_units
-        for grid in _wave_grids(self.engine):
-            if grid.tile_m >= max(2 * m, 64) or grid.tile_n >= max(2 * n, 64):
-                continue
-            tiles, least = g * -(-m // grid.tile_m) * -(-n // grid.tile_n), self.engine.depth * grid.waves_k
-            if tiles > 8 * units and grid.waves_k > 1:
-                continue
-            for tile_k in (width // size for width in (32, 64, 128, 256, 512)):
-                if tile_k % least or (tile_k >= 2 * k and tile_k > least):
-                    continue
-                for split in (1, 2, 3, 4, 6, 8, 12, 16):
-                    steps = -(-k // (tile_k * split))
-                    if split > 1 and (tiles * split > 2.5 * units or (split - 1) * steps * tile_k >= k):
-                        continue
-                    depths = (2, 3, 4, 6, 8) if self.copies else (1, 2)
-                    for stages in {max(min(depth, steps), depths[0]) for depth in depths}:
-                        shape = grid.tile_m, grid.tile_n, tile_k, grid.waves_m, grid.waves_n, grid.waves_k
-                        yield MatmulConfig(*shape, stages, split), grid
-
-    def ordered(self) -> list[MatmulConfig]:
-        timed = ((self.cycles(config, grid), config) for config, grid in self._candidates())
-        return [config for cycles, config in sorted(timed) if cycles < float("inf")]
-
-    def cycles(self, config: MatmulConfig, grid: WaveGrid) -> float:
-        """The estimated time, or infinity if the config does not fit the chip."""
-        target, engine, (g, m, n, _) = self.target, self.engine, self.sizes
-        shared, registers = self.tile_bytes(config), self.registers(config, grid)
-        staged = grid.staged_down(self.staging_room(config))
-        limit = min(target.registers, 256, target.registers_per_unit // grid.threads) - 16
-        if (
-            shared > target.shared_bytes
-            or registers > limit
-            or staged < (1 if config.split_k == 1 else grid.down)
-        ):
-            return float("inf")
-        shared = max(shared, grid.staged_bytes(staged))
-        blocks = g * -(-m // config.tile_m) * -(-n // config.tile_n) * config.split_k
-        queued = max(-(-blocks // target.compute_units), 1)
-        fit = min(
-            target.shared_bytes_per_unit // shared, target.registers_per_unit // (registers * grid.threads), 8
+    def _fitting(self) -> np.recarray:
+        """The configs that fit the chip, less those that are plainly too large for the problem."""
+        target, (g, m, n, k) = self.target, self.sizes
+        t = _table(
+            self.engine, self.copies, target.group_matrix and self.copies and self.engine.dtype.itemsize == 2
         )
-        resident, steps, size = min(queued, fit), self._steps(config), engine.dtype.itemsize
-        waves, area = grid.threads // engine.wave_size, config.tile_m * config.tile_n
+        tiles, steps = g * -(-m // t.tile_m) * -(-n // t.tile_n), self.steps(t)
+        wanted = (t.tile_m < np.maximum(2 * m, 64 + t.grouped)) & (t.tile_n < max(2 * n, 64))
+        wanted &= (t.tile_k < 2 * k) | (
+            t.tile_k <= np.maximum(self.engine.depth * t.waves_k, PANEL * t.grouped)
+        )
+        wanted &= t.stages <= np.maximum(steps + (steps > 4), 1 + self.copies)
+        useful = (tiles * t.split_k <= 2.5 * target.compute_units) & ((t.split_k - 1) * steps * t.tile_k < k)
+        t = t[wanted & ((t.split_k == 1) | useful)]
+        limit = np.minimum(min(target.registers, 256), target.registers_per_unit // t.threads) - 16
+        fits = (self.tile_bytes(t) <= target.shared_bytes) & (self.registers(t) <= limit)
+        fits &= t.staged * np.where(t.split_k > 1, t.down, 1) <= self.staging_room(t)
+        if self.b.transposed:  # Its tile is whole panels.
+            fits &= (t.grouped == 0) | (t.tile_n % (PANEL * t.waves_n) == 0)
+        return t[fits]
 
-        loaded = (config.tile_m + config.tile_n) * config.tile_k * size
-        loads = (config.tile_m / self.a.width + config.tile_n / self.b.width) * config.tile_k / grid.threads
-        engine_steps = config.tile_k // (engine.depth * config.waves_k)
-        from_shared = engine_steps * _edge(grid) * size * grid.threads / (1 if engine.instruction else 4)
-        math = area * config.tile_k / _rate(target, engine)
-        busy = max(math + loads * waves * 2, (from_shared + loaded) / 128, loaded / 36)
-        alone = 60 + busy + loads * 12 + 30 * engine_steps**0.5
-        waiting = 700 / min(config.stages - 1, steps) if self.copies else 700 + 40 * (config.stages == 1)
-        waiting = 0 if self.copies and steps <= config.stages else waiting
-        ending = 400 + area * (config.waves_k + 2) / 24
-        if config.split_k > 1:
-            ending += 2200 + area * config.split_k * 4 / 40
-        latency = 900 + steps * max(alone, waiting) + ending
-        throughput = steps * busy + area * (config.waves_k + 2) / 32 + 100
-        return queued / resident * max(latency + (resident - 1) * throughput * 0.6, resident * throughput)
+    def work(self, table: np.recarray) -> matmul_cost.Work:
+        shared = np.maximum(
+            self.tile_bytes(table), np.minimum(table.staged * table.down, self.staging_room(table))
+        )
+        widths = self.a.width, self.b.width
+        return matmul_cost.Work(
+            self.sizes, widths, self.copies, self.steps(table), shared, self.registers(table)
+        )
 
-
-def _rate(target: Target, engine: Engine) -> float:
-    """Multiply-adds of one compute unit in one cycle."""
-    lanes, size = (128 if target.kind == "nvidia" else 64), engine.dtype.itemsize
-    if engine.instruction is None:
-        return lanes * 0.8 * (4 / size if engine.dtype.name in target.dot_types or size > 4 else 1)
-    return {"nvidia": 2400, "cdna": 768, "rdna4": 512}.get(target.family, 256) * {1: 2, 2: 1}.get(size, 1 / 8)
+    def ordered(self) -> Sequence[MatmulConfig]:
+        table = self._fitting()
+        cycles = matmul_cost.cycles(self.target, self.engine, table, self.work(table))
+        return _Configs(table[np.argsort(np.round(cycles), kind="stable")])

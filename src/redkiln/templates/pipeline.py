@@ -7,7 +7,6 @@ from typing import TypeVar
 from redkiln import language as k
 from redkiln.symbolic import Dim
 from redkiln.templates.sites import clamped
-from redkiln.templates.template import begin
 from redkiln.templates.tiles import LoadedTile
 
 State = TypeVar("State")
@@ -33,18 +32,20 @@ def copy_ahead(
     first: Callable[[], None],
     work: Callable[[State, Dim, Dim], State],
     state: State,
+    lag: int | None = None,
 ) -> State:
     """Run `work(state, step, copy)` for each step, with up to `stages - 1` later tiles under way.
 
-    `first` starts any other loads. Copies that it starts have arrived by the first step.
+    `first` starts any other loads. Copies that it starts have arrived by the first step. With
+    `lag`, `work` only starts group products, and those of that many steps may still be under way.
     """
     all_fit = isinstance(steps, int) and steps <= stages
-    ahead = k.unroll(steps if all_fit else stages - 1)  # type: ignore[arg-type]
+    ahead = k.unroll(steps if all_fit else stages - 1 - (lag or 0))  # type: ignore[arg-type]
     # Weights do not depend on the previous kernel, so they travel while it ends.
     for stream in streams:
         for step in ahead * stream.tile.operand.is_constant:
             stream.tile.copy(step, *stream.corner(step))
-    begin()
+    k.wait_for_predecessors()
     for step in ahead:
         for stream in streams:
             if not stream.tile.operand.is_constant:
@@ -54,14 +55,21 @@ def copy_ahead(
         k.commit_copies()
     for step in k.steps(steps, unroll=1):
         k.wait_copies(max(len(ahead) - 1, 0))
+        if lag is not None:
+            k.wait_products(lag)
+            k.publish_shared()
         k.barrier()
+        if lag is not None:
+            state = work(state, step, step % stages)
         if not all_fit and k.below(step + len(ahead), steps):
             later = k.index(step + len(ahead), steps)
             for stream in streams:
                 stream.tile.copy(later % stages, *stream.corner(later))
         k.commit_copies()
-        state = work(state, step, step % stages)
+        if lag is None:
+            state = work(state, step, step % stages)
     k.wait_copies(0)
+    k.release_successors()  # Any sooner, and their waiting blocks crowd this kernel's.
     return state
 
 
@@ -75,7 +83,7 @@ def load_ahead(
     state: State,
 ) -> State:
     """The same, with the next tile waiting in registers. A second stage saves a barrier in each step."""
-    begin()
+    k.wait_for_predecessors()
     fetched = [stream.tile.fetch(*stream.corner(0)) for stream in streams]
     first()
     for step in k.steps(steps, unroll=1):
@@ -88,4 +96,5 @@ def load_ahead(
             fetched = [stream.tile.fetch(*stream.corner(clamped(step + 1, steps))) for stream in streams]
         k.barrier()
         state = work(state, step, step % stages)
+    k.release_successors()
     return state

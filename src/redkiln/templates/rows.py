@@ -47,7 +47,7 @@ class RowWork(ABC):
     has_elements: bool  # whether `store_elements` stores anything
 
     @abstractmethod
-    def prefetch(self, site: Site) -> None: ...
+    def prefetch(self, site: Site, constants_only: bool) -> None: ...
 
     @abstractmethod
     def terms(self, number: int, site: Site) -> list[k.Value]: ...
@@ -130,7 +130,6 @@ class Rows(Template[RowsConfig]):
         return Geometry(ceildiv(self.row_count, config.rows), config.threads * config.rows)
 
     def emit(self, config: RowsConfig) -> None:
-        begin()
         if not self.target.is_gpu:
             self._items().each(lambda row, _: self._row(config, row, 0, 0))
         elif self.across:
@@ -163,8 +162,11 @@ class Rows(Template[RowsConfig]):
         exists, row = k.below(row, self.row_count), clamped(row, self.row_count)
         turns = ceildiv(self.chunks, config.threads)
         held = self._held_turns(turns)
-        for turn in k.unroll(held):
-            self.work.prefetch(self._site(row, turn * config.threads + thread))
+        for early in (True, False):
+            for turn in k.unroll(held):
+                self.work.prefetch(self._site(row, turn * config.threads + thread), early)
+            if early:
+                begin()
         for number, reductions in enumerate(self.work.passes):
             totals = [reduction.start(self.width) for reduction in reductions]
             if held or self.example(turns) <= _LONG_SUM:

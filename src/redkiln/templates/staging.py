@@ -45,10 +45,10 @@ class WaveGrid:
         return self.tile_n // (self.waves_n * self.engine.b.rows)
 
     def place(self) -> tuple[Dim, ...]:
-        """This thread's wave along k, m and n, and its lane."""
-        return symbolic.unravel(
-            thread_index(), (self.waves_k, self.waves_m, self.waves_n, self.engine.wave_size)
-        )
+        """This thread's wave along k, m and n, and its lane. Neighbouring waves lie along m."""
+        counts = self.waves_k, self.waves_n, self.waves_m, self.engine.wave_size
+        wave_k, wave_n, wave_m, own = symbolic.unravel(thread_index(), counts)
+        return wave_k, wave_m, wave_n, own
 
     @property
     def pitch(self) -> int:

@@ -46,7 +46,7 @@ class Template(ABC, Generic[Config]):
 
     @abstractmethod
     def emit(self, config: Config) -> None:
-        """Trace the kernel. It must call `begin` before it touches anything but constants."""
+        """Trace the kernel. It must call `begin`, or wait itself, before it touches anything but constants."""
 
 
 def begin() -> None:

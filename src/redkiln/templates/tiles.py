@@ -11,6 +11,13 @@ from redkiln.templates.operands import Operand
 from redkiln.templates.sites import Mask, Site, both, clamped, lane, start_of
 from redkiln.templates.template import thread_index
 
+_BANK_BYTES = 128  # what shared memory gives in one cycle
+
+
+def _padding(engine: Engine, target: Target) -> int:
+    """One more access in each line spreads a column over the banks. AMD groups lanes so that it does not."""
+    return 0 if target.kind == "amd" else 16 // engine.dtype.itemsize
+
 
 class Source:
     """An operand indexed (batch, row, k), and the way in which it is best read."""
@@ -31,7 +38,7 @@ class Source:
             and self.across == self.transposed
             and operand.runs_along(1 if self.across else 2, self.width)
         )
-        self.pad = 16 // size  # One more access in each line spreads a column over all the banks.
+        self.pad = _padding(engine, target)
 
     def elements(self, rows: int, depth: int) -> int:
         return depth * (rows + self.pad) if self.transposed else rows * (depth + self.pad)
@@ -41,15 +48,43 @@ class SharedTile:
     """`copies` matrices of `rows` by `depth` elements."""
 
     def __init__(
-        self, engine: Engine, rows: int, depth: int, copies: int = 1, source: Source | None = None
+        self,
+        engine: Engine,
+        rows: int,
+        depth: int,
+        copies: int = 1,
+        source: Source | None = None,
+        padded: bool = True,
     ) -> None:
         self.engine, self.rows, self.depth = engine, rows, depth
         self.transposed = source is not None and source.transposed
-        self.pitch = (rows if self.transposed else depth) + 16 // engine.dtype.itemsize
+        self.pitch = (rows if self.transposed else depth) + padded * _padding(engine, k.target())
+        # Without padding, a row's runs of this many elements are permuted by its number instead.
+        self.run = 0 if _padding(engine, k.target()) else min(engine.a.count, 16 // engine.dtype.itemsize)
         self.size = self.pitch * (depth if self.transposed else rows)
         self.array = k.shared(engine.dtype, copies * self.size)
 
+    def _permuted(self, row: Dim, column: Dim) -> Dim:
+        slots, runs = _BANK_BYTES // (self.run * self.engine.dtype.itemsize), self.depth // self.run
+        group = min(runs & -runs, slots)
+        if group == 1:
+            return column
+        place = k.as_value(column // self.run % group) ^ k.as_value(row // (slots // group) % group)
+        return (column // (self.run * group) * group + k.index(place, group)) * self.run + column % self.run
+
+    def load(self, copy: Dim, row: Dim, column: Dim, count: int) -> k.Value:
+        step = min(self.run or count, count)
+        return k.pack(
+            [self.array.load(self.offset(copy, row, column + e), step) for e in range(0, count, step)]
+        )
+
+    def store(self, copy: Dim, row: Dim, column: Dim, value: k.Value, mask: Mask = True) -> None:
+        step = self.run or value.width
+        for e in range(0, value.width, step):
+            self.array.store(self.offset(copy, row, column + e), value[e : e + step], mask)
+
     def offset(self, copy: Dim, row: Dim, column: Dim) -> Dim:
+        column = self._permuted(row, column) if self.run else column
         return copy * self.size + (
             column * self.pitch + row if self.transposed else row * self.pitch + column
         )
@@ -60,9 +95,7 @@ class SharedTile:
         starts = [row + number * kind.rows for number in range(count)]
         if not (k.target().matrix_load and self.engine.instruction):
             down, along = kind.layout(own, 0)
-            return [
-                self.array.load(self.offset(copy, at + down, column + along), kind.count) for at in starts
-            ]
+            return [self.load(copy, at + down, column + along, kind.count) for at in starts]
         corners = [kind.layout(0, e) for e in range(0, kind.count, word)]
         joined = 4 // len(corners) if count % (4 // len(corners)) == 0 else 1
         corners = [(down + n * kind.rows, along) for n in range(joined) for down, along in corners]
@@ -76,10 +109,12 @@ class SharedTile:
 
 
 class LoadedTile(SharedTile):
-    """A tile that the block fills from `source`. Rows past the end repeat the last; columns past it are zero."""
+    """A tile that the block fills from `source`. Columns past the end are zero; rows past it, anything finite."""
 
-    def __init__(self, source: Source, engine: Engine, rows: int, depth: int, copies: int = 1) -> None:
-        super().__init__(engine, rows, depth, copies, source)
+    def __init__(
+        self, source: Source, engine: Engine, rows: int, depth: int, copies: int = 1, padded: bool = True
+    ) -> None:
+        super().__init__(engine, rows, depth, copies, source, padded)
         self.source, self.operand = source, source.operand
         self.width = min(source.width, rows & -rows) if source.across else source.width
         # When threads transpose, each takes a few vectors that are neighbours along k, to store them wide.
@@ -112,15 +147,29 @@ class LoadedTile(SharedTile):
     def copy(self, copy: Dim, batch: Dim, row: Dim, column: Dim) -> None:
         """Start to fill a copy from (row, column) of the operand, with no registers in between."""
         for down, along, exists in self._pieces():
-            self._copy_piece(
-                self.offset(copy, down, along), self._site(batch, row + down, column + along, True), exists
-            )
+            # These copies bypass the first cache, where repeats of the last row would queue for one line.
+            site = self._site(batch, row + down, column + along, k.below(row + down, self.operand.shape[1]))
+            self._copy_piece(self.offset(copy, down, along), site, exists)
 
     @k.function
     def _copy_piece(self, offset: Dim, site: Site, exists: Mask) -> None:
         if exists:
             array, position, mask = self.operand.address(site)
             self.array.copy_async(offset, array, start_of(position, self.width), self.width, mask)
+
+    @k.function
+    def prefetch(self, batch: Dim, row: Dim, column: Dim, depth: int, share: Dim, shares: int) -> None:
+        """Bring this block's `share` of `depth` columns of a weight, from (row, column) on, into the cache."""
+        line = 128 // self.operand.dtype.itemsize
+        counts = self.rows, -(-depth // line)
+        for turn in k.steps(-(-counts[0] * counts[1] // (k.block_size() * shares)), unroll=1):
+            down, along = symbolic.unravel((turn * shares + share) * k.block_size() + thread_index(), counts)
+            site = Site((batch, row + down, column + along * line), 1, k.below(down, self.rows))
+            site = site.within(site.index[1], self.operand.shape[1]).within(
+                site.index[2], self.operand.shape[2]
+            )
+            array, position, mask = self.operand.address(site)
+            array.prefetch(position, mask)
 
     def fetch(self, batch: Dim, row: Dim, column: Dim, mask: Mask = True) -> list[k.Value]:
         """Load this thread's part of the tile at (row, column) into registers."""
@@ -136,4 +185,4 @@ class LoadedTile(SharedTile):
             stack = values[number * self.stack : (number + 1) * self.stack]
             lines = [k.pack([v[e] for v in stack]) for e in range(self.width)] if self.turning else stack
             for step, line in enumerate(lines):
-                self.array.store(self.offset(copy, down + step, along), line, exists)
+                self.store(copy, down + step, along, line, exists)

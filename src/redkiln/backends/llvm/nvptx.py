@@ -22,6 +22,10 @@ _ORDER = {
     "schedule_fence": "",
     "wait_for_predecessors": "griddepcontrol.wait;",
     "release_successors": "griddepcontrol.launch_dependents;",
+    "publish_shared": "fence.proxy.async.shared::cta;",
+    "group_begin": "wgmma.fence.sync.aligned;",
+    "group_commit": "wgmma.commit_group.sync.aligned;",
+    "group_wait": "wgmma.wait_group.sync.aligned {pending};",
 }
 _ALL_LANES = i32(-1)
 
@@ -33,12 +37,13 @@ class Nvptx(Dialect):
 
     @staticmethod
     def machine(target: Target) -> tuple[str, str, str]:
-        return "nvptx64-nvidia-cuda", target.processor, f"+ptx{target.ptx_version}"
+        processor = f"{target.processor}a" if target.group_matrix else target.processor
+        return "nvptx64-nvidia-cuda", processor, f"+ptx{target.ptx_version}"
 
     def module(self, parameters: list[tuple[str, str]], body: str) -> str:
         signature = ", ".join(f"{kind} {name}" for kind, name in parameters)
         return (
-            f"{self.shared_base.name} = external addrspace(3) global [0 x i8], align 128\n"
+            f"{self.shared_base.name} = external addrspace(3) global [0 x i8], align 1024\n"
             f"define ptx_kernel void @{self.symbol}({signature}) #0 {{\n{body}\n}}\n"
             f'attributes #0 = {{ convergent nounwind "nvvm.reqntid"="{self.kernel.block_size}" }}'
         )
@@ -94,6 +99,38 @@ class Nvptx(Dialect):
         tiles = access.size // 4
         name = f"@llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{tiles}{'.trans' if transposed else ''}.b16"
         return self.writer.call_tuple("i32", tiles, name, [self.pointer(access)])
+
+    def group(self, op: Op, args: list[Value]) -> Value | None:
+        if not args:
+            self._ptx(_ORDER[op.name].format(**op.attrs))
+            return None
+        *indices, sums = args
+        count, attrs = sums.width, op.attrs
+        if op.name == "group_wait":
+            text, operands = _ORDER[op.name].format(**attrs), []
+        else:
+            places = (attrs["memory"], attrs["offset"]), (attrs["source"], attrs["source_offset"])
+            sides = zip(places, indices, attrs["panels"], strict=True)
+            operands = [self._descriptor(*place, index, panel) for place, index, panel in sides]
+            kind = "f16" if self.kernel.memories[attrs["memory"]].dtype == F16 else "bf16"
+            text = (
+                f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {_registers(0, count)}, "
+                f"${count}, ${count + 1}, 1, 1, 1, {attrs['transposed'][0]:d}, {attrs['transposed'][1]:d};"
+            )
+        constraints = ",".join(
+            ["=f"] * count + ["l"] * len(operands) + [*map(str, range(count)), "~{memory}"]
+        )
+        callee = f'asm sideeffect "{text}", "{constraints}"'
+        return self.writer.call_tuple("float", count, callee, operands + self.writer.elements(sums))
+
+    def _descriptor(self, memory: int, offset: int, index: Value, panel: int) -> Value:
+        """Address and strides in units of 16 bytes: between panels, and between groups of eight lines."""
+        w = self.writer
+        pointer = self.pointer(Access(memory, index, 0, "i16", 8, 16, None))
+        address = w.binary("lshr", w.binary("and", w.cast("ptrtoint", pointer, "i32"), 0x3FFFF), 4)
+        low = w.binary("add", address, offset // 8 + (panel // 8 << 16))
+        swizzle_128_bytes = 1 << 30
+        return w.bitcast(w.pack([low, i32(swizzle_128_bytes | 64)]), "i64")
 
     # Memory. LLVM has no predicated accesses, so those are written in PTX.
 

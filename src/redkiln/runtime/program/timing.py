@@ -39,10 +39,10 @@ class Profiling(Walk):
                 "scratch",
                 "output",
             ):
-                if "read" in access:
-                    read.add(argument.buffer)
+                if access == "read":  # What one argument both writes and reads is the kernel's workspace.
+                    read.add(argument)
                 if "write" in access:
-                    written.add(argument.buffer)
+                    written.add(argument)
         return not read & written
 
     def launch(self, launch: Launch, call: Operation) -> None:
