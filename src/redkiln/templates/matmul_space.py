@@ -83,7 +83,8 @@ def _table(engine: Engine, copies: bool, groups: bool) -> np.recarray:
         (grid, 1) for grid in _group_grids(engine) if groups
     ]
     shapes = [
-        (g.tile_m, g.tile_n, k, g.waves_m, g.waves_n, g.waves_k, grouped, g.threads, _sums(g), _edge(g), g.staged_bytes(1), g.down)
+        (g.tile_m, g.tile_n, k, g.waves_m, g.waves_n, g.waves_k, grouped, g.threads,
+         _sums(g), _edge(g), g.staged_bytes(1), g.down)
         for g, grouped in grids
         for k in (line // engine.dtype.itemsize for line in _LINE_BYTES)
         if k % max(engine.depth * g.waves_k, PANEL * grouped) == 0
