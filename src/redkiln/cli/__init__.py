@@ -19,6 +19,7 @@ from redkiln.cli import (
     serve,
     tune,
     tune_db,
+    verify,
 )
 from redkiln.errors import Error
 from redkiln.progress import SHOWN
@@ -30,6 +31,7 @@ app.command()(build.build)
 app.command()(tune.tune)
 app.add_typer(tune_db.app, name="tune-db")
 app.command()(inspect.inspect)
+app.command()(verify.verify)
 app.command()(bench.bench)
 app.add_typer(rocm.app, name="rocm")
 app.command()(serve.serve)

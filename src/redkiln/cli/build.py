@@ -40,7 +40,7 @@ def build(
     targets = [chosen.name for chosen in choice.targets]
     if not target:
         print(choice, flush=True)
-    shapes = common.parse_shapes(shape)
+    shapes = common.parse_shapes(shape, ranges=True)
     bundle = redkiln.build(
         model,
         targets,

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,8 @@ from redkiln import settings, topology
 from redkiln.backends import default_backend
 from redkiln.compiler.options import Options, names
 from redkiln.compiler.planner import Planner
-from redkiln.compiler.shapes import checked_shapes, request_for, require_all
+from redkiln.compiler.ranges import Ranges, checked_ranges, cover
+from redkiln.compiler.shapes import Request, checked_shapes, request_for, require_all
 from redkiln.compiler.sources import Source
 from redkiln.errors import DeviceError, InputError, TargetError
 from redkiln.frontends import NeedsValue
@@ -21,6 +23,7 @@ from redkiln.graph.ops.custom import CustomOperator
 from redkiln.plan import Bundle, Plan
 from redkiln.runtime import Device, Program, open_device
 from redkiln.runtime.discovery import present_gpus
+from redkiln.symbolic import Guard
 from redkiln.targets import Target, get_target
 from redkiln.targets.lists import Choice, choose_targets
 from redkiln.tuning.options import Tuning, tuning_for
@@ -71,14 +74,14 @@ def build(
     model: Any,
     targets: str | Iterable[str] | None = None,
     *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int | range]] | None = None,
     precision: str = "model",
     backend: str | None = None,
     keep_fp32: Iterable[str] = (),
     operators: Iterable[CustomOperator] = (),
     cluster: str | None = None,
 ) -> Bundle:
-    """Compile `model` for each of `targets`, with no device. `shapes` must fix all open dimensions.
+    """Compile `model` for each of `targets`, with no device. `shapes` gives each open dimension a size or a range.
 
     `cluster` is the address of a Dask scheduler, whose workers then share the targets among them.
     """
@@ -86,16 +89,34 @@ def build(
     keep_fp32 = names(keep_fp32)
     options = {name: options_for(precision, backend, keep_fp32, target) for name, target in chosen.items()}
     source = Source(model, operators)
-    fixed = checked_shapes(source.signature, shapes)
-    require_all(source.signature, fixed)
-    wanted = [(Planner(source, options[name], target), fixed) for name, target in chosen.items()]
+    spans = checked_ranges(source.signature, shapes)
+    require_all(source.signature, spans)
+    planners = [Planner(source, options[name], target) for name, target in chosen.items()]
     if cluster is None:
-        return Bundle(source.signature, tuple(planner.plan(request) for planner, request in wanted))
+        return Bundle(source.signature, tuple(plan for planner in planners for plan in _plans(planner, spans)))
     if operators:
         raise InputError("a cluster's workers do not have your operators. Build this model without it.")
     from redkiln.compiler import remote
 
+    wanted = [(p, request) for p in planners for request in cover(source, spans, functools.partial(_guards, p))]
     return Bundle(source.signature, remote.build(cluster, model, wanted))
+
+
+def _plans(planner: Planner, shapes: Ranges) -> list[Plan]:
+    made: dict[str, Plan] = {}
+
+    def plan(request: Request) -> Plan:
+        return made.get(repr(request)) or made.setdefault(repr(request), planner.plan(request))
+
+    return [plan(request) for request in cover(planner.source, shapes, lambda request: plan(request).guards)]
+
+
+def _guards(planner: Planner, request: Request) -> tuple[Guard, ...]:
+    """Those of the plan that a worker will make. Tracing its kernels finds them, with nothing compiled."""
+    lowering = planner.lowering(planner.graph(request, {}))
+    for _ in lowering.kernels():
+        pass
+    return lowering.graph.env.guards
 
 
 def targets_for(given: str | Iterable[str] | None) -> Choice:

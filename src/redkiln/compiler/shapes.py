@@ -77,14 +77,18 @@ def request_for(
     return request
 
 
+def dimension_key(port: Port, axis: int) -> Any:
+    label = port.shape[axis] if port.shape else None
+    return label if isinstance(label, str) and label[:1].isalpha() else (port.name, axis)
+
+
 def add_inputs(graph: Graph, signature: Signature, request: Request) -> None:
     """Dimensions with one name and one example are one size."""
     sizes: dict[Any, Dim] = {}
     for port in (*signature.inputs, *signature.optional_inputs):
         shape: list[Dim] = []
         for axis, extent in enumerate(request.get(port.name, ())):
-            label = port.shape[axis] if port.shape else None
-            key = (label if isinstance(label, str) and label[:1].isalpha() else (port.name, axis)), extent
+            key = dimension_key(port, axis), extent
             if isinstance(extent, Open) and key not in sizes:
                 sizes[key] = graph.env.new_size(extent.example, extent.low, extent.high)
             shape.append(sizes[key] if isinstance(extent, Open) else extent)

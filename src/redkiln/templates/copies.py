@@ -15,7 +15,7 @@ from redkiln.templates.template import Context, Geometry, Items, Template, begin
 
 class Transfer(NamedTuple):
     dtype: DType
-    count: Dim
+    size: Dim  # elements
     is_stacked: bool
 
 
@@ -31,7 +31,7 @@ class Copies(Template[NoConfig]):
     def __init__(self, target: Target, env: ShapeEnv, transfers: Sequence[Transfer]) -> None:
         super().__init__(context := Context(target, env, _no_workspace))
         self.transfers = transfers
-        most = functools.reduce(symbolic.maximum, (transfer.count for transfer in transfers))
+        most = functools.reduce(symbolic.maximum, (transfer.size for transfer in transfers))
         self.items = Items(context, 1, most, len(transfers))
 
     def configs(self) -> list[NoConfig]:

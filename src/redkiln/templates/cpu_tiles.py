@@ -54,8 +54,8 @@ class RegisterTile:
             for row in k.unroll(self.rows):
                 value = a(row, step)
                 factor = k.splat(value.bitcast(self.dtype), self.lanes).bitcast(value.dtype)
-                for place, x in enumerate(line, row * self.vectors):
-                    totals[place] = _multiply_add(factor, x, totals[place])
+                for slot, x in enumerate(line, row * self.vectors):
+                    totals[slot] = _multiply_add(factor, x, totals[slot])
         for place, total in zip(places, totals, strict=True):
             sums.store(place, total)
 

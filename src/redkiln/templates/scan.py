@@ -113,7 +113,7 @@ class Fold(Template[NoConfig]):
             result,
             reduction,
         )
-        self.items = Items(context, *start.shape, cost=4)
+        self.items = Items(context, start.shape[0], start.shape[1], cost=4)
 
     def configs(self) -> list[NoConfig]:
         return [NoConfig()]

@@ -3,7 +3,7 @@
 A merged run is cut to `count` at once, so choosing a few of many costs little more than reading them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from redkiln import dtypes, symbolic
 from redkiln import language as k
@@ -38,7 +38,7 @@ class _Entries(NamedTuple):
     def place(self, at: k.Value) -> k.Value:
         return self.places.load(at, coherent=self.coherent)
 
-    def put(self, at: k.Value, key: k.Value, place: k.Value, mask: k.Value | bool = True) -> None:
+    def put(self, at: k.Value | int, key: k.Value, place: k.Value, mask: k.Value | bool = True) -> None:
         self.keys.store(at, key, mask)
         self.places.store(at, place, mask)
 
@@ -97,7 +97,7 @@ class Sort(Template[SortConfig]):
         target: k.Value,
         length: k.Value,
         width: k.Value,
-        at: k.Value,
+        at: Any,
     ) -> None:
         """Put the entry `at` where it belongs once its run of `width` is merged with its neighbour."""
         count, own = k.as_value(self.count).to(at.dtype), at & (width - 1)
@@ -108,7 +108,7 @@ class Sort(Template[SortConfig]):
                 rival = entries.key(source + other + number)
                 return k.where(is_left, rival < key, rival <= key)
 
-            rank = own + bisect(max(min(length - other, width, count), 0), is_before)
+            rank = own + bisect(k.as_value(max(min(length - other, width, count), 0)), is_before)
             entries.put(target + (at & -2 * width) + rank, key, entries.place(source + at), rank < count)
 
     @k.function

@@ -1,0 +1,95 @@
+"""Bundles for ranges of shapes, and `redkiln verify`."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx_harness import assert_close, noise, parse, reference
+from typer.testing import CliRunner
+
+import redkiln
+from redkiln.cli import app
+
+PYRAMID = """(float[batch, 2, height, width] x) => (float[?, 2, ?, ?] y) {
+    small = MaxPool <kernel_shape = [4, 4], strides = [4, 4], ceil_mode = 1> (x)
+    large = Resize (small, "", scales)
+    y = Concat <axis = 1> (x, large)
+}"""
+
+
+def command(*words):
+    return CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
+
+
+def test_a_bundle_serves_all_of_its_range_that_the_model_takes(tmp_path):
+    model = parse(PYRAMID, scales=np.float32([1, 1, 4, 4]))
+    onnx.save(model, tmp_path / "m.onnx")
+    command(
+        "build",
+        tmp_path / "m.onnx",
+        "--target",
+        "cpu",
+        "--shape",
+        "x=1..3x2x8..1600x4..90",
+        "-o",
+        tmp_path / "m.rkb",
+    )
+    program = redkiln.load(tmp_path / "m.rkb", "cpu")
+    assert len(program.plans) == 2
+    feeds = [{"x": noise(*shape)} for shape in ((1, 2, 8, 4), (3, 2, 1600, 88), (2, 2, 36, 4))]
+    for feed, (expected,) in zip(feeds, reference(model, *feeds), strict=True):
+        assert_close(program.run(feed)["y"], expected)
+    for shape in (4, 2, 8, 8), (1, 2, 1604, 8), (1, 2, 4, 8), (1, 2, 9, 8):
+        with pytest.raises(redkiln.Error, match=r"'x' with the shape .* in 8\.\.1600"):
+            program.run({"x": noise(*shape)})
+
+
+def test_a_range_across_a_decision_gets_a_plan_for_each_side(tmp_path):
+    model = parse(
+        "(float[n] x, float[n] z) => (float[?] y) { s = Add (x, z) y = Slice (s, a, b) }", a=[-5], b=[99]
+    )
+    redkiln.build(model, "cpu", shapes=dict.fromkeys("xz", (range(120),))).save(tmp_path / "m.rkb")
+    program = redkiln.load(tmp_path / "m.rkb", "cpu")
+    for n in range(120):
+        assert_close(program.run({"x": noise(n), "z": noise(n)})["y"], 2 * noise(n)[-5:99])
+
+
+@pytest.mark.parametrize(
+    "shape, cause",
+    [
+        ((1, 2, range(9, 8), 8), "upwards"),
+        ((1, range(2, 4), 8, 8), "does not fit"),
+        ((1, 2, range(9, 12), 8), "no shape"),
+    ],
+)
+def test_bad_ranges(shape, cause):
+    with pytest.raises(redkiln.Error, match=cause):
+        redkiln.build(parse(PYRAMID, scales=np.float32([1, 1, 4, 4])), "cpu", shapes={"x": shape})
+
+
+def test_verify_names_the_node_that_overflows_and_its_advice_works(tmp_path):
+    text = """(float[n, 16] x) => (float[n, 16] y) {
+        [first] a = MatMul (x, small)
+        [calm] b = Relu (a)
+        [loud] c = MatMul (b, large)
+        [victim] d = MatMul (c, small)
+        [last] y = Softsign (d)
+    }"""
+    onnx.save(parse(text, small=noise(16, 16), large=noise(16, 16, seed=1) * 5000), tmp_path / "m.onnx")
+    verify = "verify", tmp_path / "m.onnx", "--device", "cpu", "--shape", "x=5x16"
+    result = command(*verify)
+    assert result.exit_code == 0 and "against ONNX Runtime" in result.stdout
+    result = command(*verify, "--precision", "fp16")
+    assert result.exit_code == 1
+    assert "'victim' is the first to diverge" in result.stdout and "Node 'loud' reaches" in result.stdout
+    assert (
+        command(*verify, "--precision", "fp16", "--keep-fp32", "loud", "--keep-fp32", "victim").exit_code == 0
+    )
+
+
+def test_verify_reports_an_overflow_that_the_model_itself_has(tmp_path):
+    text = "(float[9] x) => (float[9] y) { a = Add (x, far) [grow] b = Exp (a) y = Neg (b) }"
+    onnx.save(parse(text, far=np.float32(200)), tmp_path / "m.onnx")
+    assert (
+        "'grow' is the first to give infinity"
+        in command("verify", tmp_path / "m.onnx", "--device", "cpu").stdout
+    )
