@@ -52,7 +52,7 @@ def our_seconds(program, feed, repeats=REPLAYS):
     return statistics.median(program.time(feed, repeats))
 
 
-def torch_seconds(function, *inputs, repeats=REPLAYS):
+def torch_seconds(function, *inputs, repeats=REPLAYS, pick=statistics.median):
     """The median replay of `function(*inputs)` as a CUDA graph, timed as `Program.time` does, and its result."""
     import torch
 
@@ -72,4 +72,4 @@ def torch_seconds(function, *inputs, repeats=REPLAYS):
     times = [
         a.elapsed_time(b) / 1e3 for a, b in zip(events[-repeats - 1 : -1], events[-repeats:], strict=True)
     ]
-    return statistics.median(times), result
+    return pick(times), result
