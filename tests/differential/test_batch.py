@@ -1,7 +1,6 @@
 """A quick batch of random graphs. `python -m differential` runs any number."""
 
 import pytest
-
 from differential.compare import examine
 
 GPUS = ["gfx1100", "gfx942", "gfx1030", "sm_90"]

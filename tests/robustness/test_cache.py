@@ -14,6 +14,7 @@ from redkiln import cache, files
 from redkiln.cli import app
 from redkiln.compiler import sources
 from redkiln.rocm import store
+from redkiln.runtime.drivers import linker
 from redkiln.tuning.database import Choice, Database
 
 SIM = "sim:gfx1100"  # where only the plans matter, since it needs no compiler
@@ -200,3 +201,9 @@ def test_a_home_that_cannot_be_written_still_runs_models(tmp_path, monkeypatch):
     for name in ("REDKILN_CACHE_DIR", "REDKILN_CONFIG_DIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"):
         monkeypatch.delenv(name, raising=False)
     assert finish(start("compile_and_check()"))[1].count("Set REDKILN_CACHE_DIR") == 1
+
+
+def test_a_model_that_is_loaded_again_links_no_code_again(cold, monkeypatch):
+    compile_and_check()
+    monkeypatch.setattr(linker, "Library", None)
+    compile_and_check()

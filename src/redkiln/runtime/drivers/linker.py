@@ -7,7 +7,7 @@ import itertools
 import os
 import struct
 import threading
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -63,6 +63,16 @@ class Library:
         return int(self._tracker[name])
 
 
+def _link(code: bytes, symbol: str, variables: dict[str, int]) -> Library:
+    return Library(llvm.JITLibraryBuilder().add_object_img(code), [symbol], variables)
+
+
+@lru_cache(2048)
+def _link_stateless(code: bytes, symbol: str) -> Library:
+    """LLVM keeps a few kilobytes of each library for ever, and servers load the same models again and again."""
+    return _link(code, symbol, {})
+
+
 def link_object(code: bytes, symbol: str) -> Library:
     try:
         if not code.startswith(b"\x7fELF"):
@@ -70,7 +80,7 @@ def link_object(code: bytes, symbol: str) -> Library:
         variables, needed = _symbols(code)
         if missing := [name for name in needed if not hasattr(_process, name)]:
             raise ValueError(f"it calls {', '.join(missing)}, which the C library lacks")
-        return Library(llvm.JITLibraryBuilder().add_object_img(code), [symbol], variables)
+        return _link(code, symbol, variables) if variables else _link_stateless(code, symbol)
     except (RuntimeError, ValueError, IndexError, struct.error) as error:
         raise DeviceError(
             f"The kernel {symbol} cannot be loaded on the CPU: {error}. Compile it again."
