@@ -116,6 +116,19 @@ def test_barriers_in_nested_loops_and_branches(device):
     np.testing.assert_array_equal(turns, [np.arange(21, 85), [0] * 64, np.arange(21, 85), [121] * 64])
 
 
+@pytest.mark.parametrize("start, stop, step", [(2**31 - 9, 2**31 - 1, 5), (8 - 2**31, -(2**31), -3)])
+def test_a_counter_next_to_overflow(device, start, stop, step):
+    @k.jit(block_size=2)
+    def count(out, start, stop):
+        for _ in range(start, stop, step):
+            k.barrier()
+            out[k.thread_id()] += 1
+
+    out = np.zeros(2, I32)
+    count.launch(1, out, start, stop, device=device)
+    assert out.tolist() == [len(range(start, stop, step))] * 2
+
+
 def test_waves_that_go_their_own_ways(device):
     @k.jit(block_size=256)
     def own_ways(out):

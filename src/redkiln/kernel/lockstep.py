@@ -170,7 +170,9 @@ class _Block:
         def advance(thread: _Thread) -> None:
             thread.move(op.results, body.yields)
             if op.name == "for":
-                thread.put(body.params[:1], [thread.get(body.params[0]) + op.attrs["step"]])
+                counter, step = thread.get(body.params[0]), op.attrs["step"]
+                wraps = counter + step < counter if step > 0 else counter + step > counter
+                thread.put(body.params[:1], [k.where(wraps, thread.get(op.args[1]), counter + step)])
 
         def turn(_: control.Variables) -> control.Variables:
             self.run(body, going, advance)

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from redkiln.runtime.drivers.base import this_thread
 from redkiln.runtime.drivers.operations import Span
 from redkiln.runtime.locks import Lock
 from redkiln.runtime.taint import Cause, Effects, Failure, Ranges, Taints
@@ -103,7 +104,7 @@ class Ledger:
 
     def settle(self) -> None:
         """Find the failures so far, and forget the log if the device is idle."""
-        if self.log:
+        if self.log and not this_thread.in_callback:  # A callback must not call the driver.
             with self.lock:
                 count, driver = len(self.log), self._context.driver
                 is_idle = all(driver.stream_done(lane.handle) for lane in list(self._context.busy))

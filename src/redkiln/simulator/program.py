@@ -139,7 +139,9 @@ def _for(batch: Batch, op: Op, args: Values, body: Body) -> Values:
         carried = _merge(
             None if mask is batch.mask else mask, body(batch, mask, [counter, *carried]), carried
         )
-        counter = counter + step if step > 0 else counter - -step
+        following = counter + step if step > 0 else counter - -step
+        wrapped = following < counter if step > 0 else following > counter
+        counter = np.where(wrapped, stop, following) if wrapped.any() else following
     return carried
 
 
