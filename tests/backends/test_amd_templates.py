@@ -11,6 +11,7 @@ import redkiln
 from redkiln import backends
 from redkiln.selftest.cases import CASES, Case
 from redkiln.targets import get_target, target_names
+from redkiln.templates.matmul import Matmul
 
 CHIPS = [name for name in target_names() if get_target(name).kind == "amd"]
 ONE_OF_EACH = [
@@ -119,3 +120,20 @@ def test_operand_tiles_have_no_bank_conflicts(chip, name, precision, monkeypatch
     # Narrow writes are those that transpose a tile. They may take two cycles.
     allowed = {key: phases[key] * (2 if key[0] == "writes" and key[1] < 16 else 1) for key in tiles}
     assert {key: cycles[key] / phases[key] for key in tiles if cycles[key] > allowed[key]} == {}
+
+
+def test_a_config_that_spills_gives_way_to_the_next(monkeypatch):
+    def configs(self, original=Matmul.configs):
+        best = original(self)[0]
+        tried.append(
+            best._replace(tile_m=256, tile_n=128, tile_k=32, waves_m=2, waves_n=2, waves_k=1, split_k=1)
+        )
+        return [tried[0], best]
+
+    tried = []
+    monkeypatch.setattr(Matmul, "configs", configs)
+    (launch,) = build(
+        Case("", "y = MatMul (x, w)", {"x": (256, 96)}, {"w": (96, 256)}), "fp16", "gfx1100"
+    ).launches
+    assert len(tried) == 2
+    assert launch.config != tried[0]._asdict()

@@ -29,14 +29,14 @@ class _Process:
         self.arguments, self.is_fresh = arguments, True
         try:
             self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (it lives as long as the process)
-            # In a session of its own, Ctrl-C reaches only us, and we end it.
+            # In a group of its own, Ctrl-C reaches only us, and we end it. A new session would escape `nice`.
             self.child = subprocess.Popen(
                 [sys.executable, "-P", "-S", _MAIN, *arguments],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                start_new_session=True,
+                process_group=0,
             )
         except OSError as error:
             raise CompileError(f"a compiler process could not be started: {error}") from None

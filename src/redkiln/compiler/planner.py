@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from redkiln import cache, kernel_ir
-from redkiln.backends import compile_kernels, get_backend
+from redkiln.backends import compile_kernels, get_backend, resources
 from redkiln.compiler.options import Options
 from redkiln.compiler.shapes import Request, add_inputs
 from redkiln.compiler.sources import Source
@@ -24,6 +24,8 @@ from redkiln.runtime import Device
 from redkiln.targets import Target
 from redkiln.tuning import Tuning
 from redkiln.tuning.choices import Choices
+
+_ATTEMPTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,11 +77,17 @@ class Planner:
         return Choices.load(self.target.name, self.units, exactly=self.device is not None)
 
     def assemble(self, graph: Graph, choices: Choices) -> Plan:
-        lowering = self.lowering(graph, choices)
-        if not (interested := watchers()):
-            return lowering.plan(self.compile(lowering.kernels()))
-        kernels = list(lowering.kernels())
-        plan = lowering.plan(self.compile(kernels))
+        """Register counts are estimates until the code exists, so a config that spills gives way to the next."""
+        interested = watchers()
+        for _ in range(_ATTEMPTS):
+            lowering = self.lowering(graph, choices)
+            kernels = list(lowering.kernels()) if interested else []
+            plan = lowering.plan(self.compile(kernels if interested else lowering.kernels()))
+            spills = [bool(resources(binary).get("spills")) for binary in plan.binaries]
+            culprits = [x.config for x in plan.launches if spills[x.binary] and x.config not in choices.avoided]
+            if not any(culprits):
+                break
+            choices = dataclasses.replace(choices, avoided=(*choices.avoided, *culprits), misses=None)
         for watcher in interested:
             watcher(Compilation(plan, self.target, self.options.backend, graph, kernels, lowering.origins))
         return plan

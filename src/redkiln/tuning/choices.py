@@ -28,6 +28,7 @@ class Choices:
 
     configs: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by problem
     misses: Callable[[str], None] | None = None  # is told of each problem that has no config
+    avoided: tuple[Mapping[str, Any], ...] = ()  # configs that the cost model must pass over
 
     @classmethod
     def load(cls, chip: str, units: int, exactly: bool) -> "Choices":
@@ -68,4 +69,4 @@ class Choices:
                 "the cost model chooses. Tune again to replace it."
             )
         self.note_miss(problem)
-        return configs[0]
+        return next((config for config in configs if config._asdict() not in self.avoided), configs[0])
