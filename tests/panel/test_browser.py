@@ -13,7 +13,10 @@ from models import Model
 from playwright.sync_api import expect, sync_playwright
 from rocm.machine import FIND_LINES, USER_FIND, Machine
 
+import redkiln
+from redkiln import cache
 from redkiln.rocm import actions, catalogue
+from redkiln.tuning.database import Choice, Database
 
 pytestmark = pytest.mark.ci
 expect.set_options(timeout=60_000)
@@ -228,6 +231,17 @@ def test_the_redkiln_tab_runs_doctor(page, machine):
     expect(page.locator("#rk-doctor")).to_contain_text("/dev/kfd is missing")
 
 
+def test_the_redkiln_tab_shows_and_clears_the_cache(page):
+    m = Model()
+    redkiln.compile(m.proto(m.Neg(m.input(3))), "sim:gfx1100")
+    tab(page, "redkiln")
+    press(page, "Show cache")
+    expect(page.locator("#rk-cache")).to_contain_text(f"Plans: {cache.usage().plans:,}")
+    press(page, "Clear cache")
+    expect(page.locator("#rk-cache")).to_contain_text("Size: 0 bytes")
+    assert not cache.usage().size
+
+
 def test_the_redkiln_tab_lists_and_profiles_a_models_kernels(page, tmp_path):
     m = Model()
     model = m.proto(m.Softmax(m.input(3, 8, declared=["n", 8])))
@@ -245,6 +259,19 @@ def test_the_redkiln_tab_lists_and_profiles_a_models_kernels(page, tmp_path):
     page.get_by_label("Device to profile").fill("cpu")
     press(page, "Profile kernels")
     expect(page.locator("#rk-model")).to_contain_text("Of roofline")
+
+
+def test_the_redkiln_tab_lists_the_tuning_database(page, machine):
+    Database().store(
+        [Choice("gfx1100", 96, f"-k 768 {MARKUP}", "first"), Choice("gfx942", 304, "-k 64", "second")]
+    )
+    tab(page, "redkiln")
+    press(page, "Show tuning")
+    expect(page.locator("#rk-tuning")).to_contain_text("second")
+    page.get_by_placeholder("Any problem").fill("-k 768")
+    press(page, "Show tuning")
+    expect(page.locator("#rk-tuning")).not_to_contain_text("second")
+    expect(page.locator("#rk-tuning")).to_contain_text(MARKUP)
 
 
 def test_the_request_behind_a_button_changes_nothing_from_another_origin_or_host(page, machine):

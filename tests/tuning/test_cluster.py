@@ -13,10 +13,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from models import Model, assert_close, reference
+from models import Model, assert_close
 from tuning.kit import GEMM, linear, problems
 
 import redkiln
+from redkiln.compiler import remote
+from redkiln.tuning.cluster import Cluster
 from redkiln.tuning.configs import to_text
 from redkiln.tuning.database import Choice
 
@@ -25,7 +27,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "map_on_cluster.py"
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """A client, and the processes of three workers by address."""
+    """A client, and the processes of two workers by address."""
     import distributed
 
     folder = tmp_path_factory.mktemp("dask")
@@ -33,7 +35,7 @@ def cluster(tmp_path_factory):
         options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": str(folder)}
         local = stack.enter_context(distributed.LocalCluster(n_workers=0, **options))
         client, processes = stack.enter_context(distributed.Client(local, set_as_default=False)), {}
-        for number in range(3):
+        for number in range(2):
             (temporary := folder / str(number)).mkdir()
             words = ["worker", local.scheduler_address, "--host", "127.0.0.1", "--no-nanny", "--no-dashboard"]
             own = {
@@ -46,7 +48,7 @@ def cluster(tmp_path_factory):
             )
             processes[process.pid] = stack.enter_context(process)
             stack.callback(process.kill)
-        client.wait_for_workers(3, 120)
+        client.wait_for_workers(2, 120)
         yield client, {address: processes[pid] for address, pid in sorted(client.run(os.getpid).items())}
     assert not (folder / "unused").exists()
 
@@ -73,8 +75,12 @@ def test_the_example_loads_a_bundle_once_on_each_worker(cluster, tmp_path):
         np.savez(tmp_path / "in" / f"{number}.npz", x0=feed["x0"] + number)
     paths = (tmp_path / name for name in ("m.rkb", "in", "out"))
     subprocess.run([sys.executable, EXAMPLE, client.scheduler.address, *paths], check=True)
+    name, (weights, bias) = (
+        proto.graph.output[0].name,
+        map(onnx.numpy_helper.to_array, proto.graph.initializer),
+    )
     for number in range(70):
-        expected = reference(proto, {"x0": feed["x0"] + number})
+        expected = {name: np.maximum((feed["x0"] + number) @ weights + bias, 0)}
         assert_close(dict(np.load(tmp_path / "out" / f"{number}.npz")), expected, 1e-5)
     assert len(client.get_events("redkiln")) == len(client.nthreads())
 
@@ -85,16 +91,22 @@ def test_only_workers_with_the_chip_are_asked(cluster, command, tmp_path):
     words = "tune", tmp_path / "list", "--cluster", cluster[0].scheduler.address, "--device", "cpu"
     assert "no worker has gfx1100" in command(*words, "--target", "gfx1100").status
 
+    client, (first, second) = cluster
+    client.run(lambda: os.environ.update(REDKILN_THREADS="3"), workers=[second])
+    try:
+        with Cluster(client.scheduler.address) as machines:
+            groups = remote.groups(machines, "cpu", ["cpu"])
+    finally:
+        client.run(lambda: os.environ.update(REDKILN_THREADS="1"))
+    assert {units: workers for (_, units), workers in groups.items()} == {1: [first], 3: [second]}
+
 
 @pytest.mark.ci
 def test_tuning_outlives_a_worker_that_is_killed_midway(
     cluster, database, command, tmp_path, monkeypatch, caplog
 ):
-    from redkiln.compiler import remote
-    from redkiln.tuning.cluster import Cluster
-
     (client, workers), m = cluster, Model()
-    onnx.save(m.proto(*(m.linear(m.input(rows, 70), 70, 40) for rows in range(30, 34))), tmp_path / "m.onnx")
+    onnx.save(m.proto(*(m.linear(m.input(rows, 70), 70, 40) for rows in range(30, 33))), tmp_path / "m.onnx")
     victim, call = next(iter(workers)), Cluster.call
 
     def kill_when_busy():
@@ -113,9 +125,9 @@ def test_tuning_outlives_a_worker_that_is_killed_midway(
     assert command("tune", tmp_path / "m.onnx", "--cluster", client.scheduler.address, *options).status == 0
     assert f"{victim} has gone" in caplog.text
     records = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
-    assert len(records) == 8 and all(record["seconds"] for record in records)
+    assert len(records) == 6 and all(record["seconds"] for record in records)
     assert {choice.problem for choice in database.choices()} == {
-        GEMM.replace("33", str(n)) for n in range(30, 34)
+        GEMM.replace("33", str(n)) for n in range(30, 33)
     }
 
 

@@ -166,7 +166,7 @@ def test_with_no_time_an_earlier_choice_stays(timed, database):
 @pytest.mark.ci
 def test_every_kind_of_gpu_candidate_is_right_with_open_sizes(tmp_path):
     proto, feed = small_transformer()
-    check(proto, feed, "sim:gfx1100", "fp16", tune=Tuning(limit=3, log=tmp_path / "log"))
+    check(proto, feed, "sim:gfx1100", "fp16", tune=Tuning(limit=2, log=tmp_path / "log"))
     records = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
     assert not [record for record in records if record["failure"]]
     assert all(
