@@ -59,14 +59,17 @@ class Choices:
 
     def __call__(self, template: Template[Any]) -> Any:
         configs, problem = template.configs(), template.problem
+        untuned = next((config for config in configs if config._asdict() not in self.avoided), configs[0])
         if problem in self.configs:
             # Where this kernel may not use atomics, the same config without them is the next best.
             for text in (self.configs[problem], self.configs[problem].replace("atomic=1", "atomic=0")):
                 if (rank := rank_of(text, configs)) is not None:
-                    return configs[rank]
+                    return (
+                        configs[rank] if rank else untuned
+                    )  # A search that found no winner stores the first.
             _note_once(
                 f"The tuned config {self.configs[problem]} is not valid for this kernel of `{problem}`, so "
                 "the cost model chooses. Tune again to replace it."
             )
         self.note_miss(problem)
-        return next((config for config in configs if config._asdict() not in self.avoided), configs[0])
+        return untuned
