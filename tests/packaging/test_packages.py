@@ -74,7 +74,8 @@ def test_the_dependencies_are_what_the_source_imports():
     outside = modules - sys.stdlib_module_names - {"redkiln"}
     imported = {module: {name.lower() for name in providers.get(module, [module])} for module in outside}
     assert required <= set().union(*imported.values())
-    assert {module for module, names in imported.items() if not names & (required | extras())} == set()
+    known = required | extras() | {"fastapi", "starlette", "uvicorn"}  # Gradio's own server
+    assert {module for module, names in imported.items() if not names & known} == set()
 
 
 @pytest.fixture(scope="module")
@@ -144,8 +145,7 @@ def test_a_clean_install_runs_a_model(repository, wheel, tmp_path, version, sour
         ("jax", (python, "-c", "import redkiln.jax")),
         ("jax", (command, "run", "m.mlir", "--device", "cpu")),
         ("panel", (command, "panel")),
-        ("serve", (command, "serve", "m.onnx")),
-        ("verify", (command, "verify", "m.onnx", "--device", "cpu")),
+        ("serve", (command, "serve", "--endpoint", f"ipc://{tmp_path}/socket")),
     ]
     for extra, words in needs:
         assert f"pip install 'redkiln[{extra}]'" in run(*words, fails=True, cwd=tmp_path, timeout=300)

@@ -68,6 +68,11 @@ def test_a_lane_leaves_the_division_when_the_divisor_is_a_multiple_of_the_width(
     assert (8 * chunk + lane) % 64 == 8 * (chunk % 8) + lane
 
 
+def test_overlapping_windows_need_no_division():
+    tap, place = sym.index_var("tap", 3), sym.index_var("place", 8)
+    assert ((11 * tap + place) // 10, (11 * tap + place) % 10) == (tap, tap + place)
+
+
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 65537, 2**30 + 1, 2**31 - 1])
 def test_the_multiplier_divides(divisor):
     for n in (0, 1, divisor - 1, divisor, 2**31 - 1, 2**31 - 2, 123456789):

@@ -39,6 +39,11 @@ def _split(value: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """`q` and `r` with `value == q * divisor + r`, and as much as is plain to see in `q`."""
     quotient: Dim = 0
     if isinstance(divisor, int):
+        if any(m and c > divisor and c % divisor for m, c in terms_of(value).items()):
+            # Overlapping windows: (11 * i + j) % 10 is i + j, if that stays below 10.
+            whole = from_terms({m: c // divisor for m, c in terms_of(value).items() if m})
+            if (carry := _bucket(value - whole * divisor, divisor)) is not None:
+                return whole + carry, value - (whole + carry) * divisor
         quotient = from_terms({m: c // divisor for m, c in terms_of(value).items() if m and c % divisor == 0})
         rest = value - quotient * divisor
         carry = terms_of(rest).get((), 0) // divisor
