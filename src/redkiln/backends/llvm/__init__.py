@@ -13,6 +13,7 @@ from redkiln.backends.llvm.dialect import Dialect
 from redkiln.backends.llvm.emitter import emit_module
 from redkiln.backends.llvm.host import Host
 from redkiln.backends.llvm.nvptx import Nvptx
+from redkiln.backends.llvm.ptx_stores import narrow_stores
 from redkiln.backends.workers import Workers
 from redkiln.kernel_ir import Kernel
 from redkiln.targets import Target
@@ -43,7 +44,8 @@ class _Llvm:
 
 def _run(source: Source, target: Target, workers: Workers, assembly: bool) -> bytes:
     request = {"text": source.text, "machine": _DIALECTS[target.kind].machine(target), "assembly": assembly}
-    return workers.run(_HANDLER, request, [str(Path(llvmlite.__file__).parents[1])])
+    code = workers.run(_HANDLER, request, [str(Path(llvmlite.__file__).parents[1])])
+    return narrow_stores(code.decode()).encode() if source.format == "ptx" else code
 
 
 BACKEND: Backend = _Llvm()
