@@ -269,6 +269,28 @@ def test_many_direct_launches_from_several_threads(fake, monkeypatch):
     assert library.calls["launch"] == 1201
 
 
+def test_a_shortcut_serves_only_the_arguments_that_it_was_written_for(fake):
+    @k.jit(block_size=1)
+    def twice(source, target, value, SCALE: k.constexpr = 10):
+        target[0] = value
+        target[0] += SCALE * source[0]
+
+    device, _ = fake
+    device._context.driver.api.set_current(device._context.driver._context)
+    x, y, wide = (device.upload(np.ones(2, dtype)) for dtype in (F32, F32, I64))
+    calls = [
+        ((x, y, 2), 12), ((x, y, 3), 13), ((x, y, 0.5), 10.5), ((x, y, 2, 100), 102), ((y, y, 2), 22), ((x, y, 2), 12),
+        ((wide, y, 2), 12), ((x[1:], y, 4), 14), ((wide[1:], wide[:1], 1 << 40), 10 + (1 << 40)),
+    ]  # fmt: skip
+    for arguments, expected in calls:
+        twice.launch(1, *arguments)
+        assert arguments[1].numpy()[0] == expected
+    twice.launch(1, x, y, 2)
+    x.close()
+    with pytest.raises(errors.InvalidHandleError):
+        twice.launch(1, x, y, 2)
+
+
 def test_a_failure_among_many_direct_launches_is_found_and_memory_is_let_go(fake):
     device, _ = fake
     device._context.driver.api.set_current(device._context.driver._context)

@@ -16,16 +16,13 @@ from redkiln.compiler.api import target_of
 from redkiln.errors import Error, InputError
 from redkiln.kernel import staging
 from redkiln.kernel.lowered import Lowered, Options, check_block_size
+from redkiln.kernel.shortcut import NARROW_GRID, Shortcut, no_shortcut, write_shortcut
 from redkiln.kernel.signature import ArrayKind, Kind, Parameters
 from redkiln.kernel.variant import Variant
 from redkiln.runtime import Buffer, Device, Stream
-from redkiln.runtime.drivers.base import this_thread
 from redkiln.runtime.taint import Ranges
 from redkiln.runtime.work import Grid, require
 from redkiln.targets import get_target
-
-_NARROW_GRID = 1 << 21  # blocks, of up to 1024 threads, whose global ids fit 32 bits
-_MOST_ROWS = 65535
 
 
 class Kernel:
@@ -35,7 +32,10 @@ class Kernel:
         self._parameters, self._body = Parameters(function), language.function(function)
         self.block_size = check_block_size(block_size)
         self._variants: dict[tuple[Any, ...], Variant] = {}
-        self._shortcuts: dict[tuple[Any, ...], tuple[Variant, Stream]] = {}  # by a key that is quick to make
+        # The same by a key that is quick to make, with the device's own stream.
+        self._recent: dict[tuple[Any, ...], tuple[Variant, Stream, dict[Variant, Shortcut]]] = {}
+        self._last_shortcut: Shortcut = no_shortcut
+        self._count = len(self._parameters.names)
         functools.update_wrapper(self, function)
 
     def __repr__(self) -> str:
@@ -97,82 +97,61 @@ class Kernel:
         **named: Any,
     ) -> None:
         """Run `grid` blocks. With NumPy arrays it waits and updates them; with Buffers alone it does not wait."""
-        # Every launch pays for each line from here on, so whatever is rare is left to other methods.
-        is_constant = self._parameters.is_constant
-        if named or len(args) != len(is_constant):
+        if named or len(args) != self._count:
             args = self._parameters.bind(args, named)
-        if type(grid) is int:
-            x, y, z = grid, 1, 1
-        else:
-            x, y, z = _three_axes(grid)
+        x, y, z = (grid, 1, 1) if type(grid) is int else _three_axes(grid)
+        choices = device._context if type(device) is Device else device, block_size, backend, checked
+        if not self._last_shortcut(x, y, z, args, stream, choices):
+            self._look_up_and_launch((x, y, z), args, device, stream, choices)
+
+    def _look_up_and_launch(
+        self,
+        grid: tuple[int, int, int],
+        args: Sequence[Any],
+        device: str | Device | None,
+        stream: Stream | None,
+        choices: tuple[Any, ...],
+    ) -> None:
+        is_constant, is_wide = self._parameters.is_constant, grid[0] >= NARROW_GRID
         numbers: list[Any] = []
         held: list[Any] = []
         try:
-            where = device._context if type(device) is Device else device
-            key: list[Any] = [
-                where,
-                stream and stream.device._context,
-                block_size,
-                backend,
-                checked,
-                x >= _NARROW_GRID,
-            ]
-            for value, constant in zip(args, is_constant):  # noqa: B905
+            key: list[Any] = [choices, stream and stream.device._context, is_wide]
+            for place, value in enumerate(args):
                 kind = type(value)
-                if constant:
+                if is_constant[place]:
                     key += kind, value
                 elif kind is Buffer:
-                    name, own = value._as_argument or staging.describe(
-                        value, self._role(staging.place_of(args, value))
-                    )
+                    name, own = value._as_argument or staging.describe(value, self._role(place))
                     key.append(name)
                     numbers += own
                     held.append(value._cell.span or value._span)
-                elif kind is int:
-                    key.append(-1 << 31 <= value < 1 << 31 or (value < 1 << 63,))
-                    numbers.append(value)
                 else:
-                    key.append(kind)
+                    key.append((-1 << 31 <= value < 1 << 31, value < 1 << 63) if kind is int else kind)
                     numbers.append(value)
-            variant, own_stream = self._shortcuts[tuple(key)]
+            variant, own_stream, shortcuts = self._recent[tuple(key)]
         except (KeyError, TypeError, AttributeError):
-            options = self._options(block_size, backend, checked)._replace(wide=x >= _NARROW_GRID)
+            options = self._options(*choices[1:])._replace(wide=is_wide)
             own_stream = staging.default_stream(staging.choose_device(args, device, stream))
             if any(self._is_foreign(args, place) for place in range(len(args))):
-                self._launch_staged((x, y, z), args, stream or own_stream, options)
+                self._launch_staged(grid, args, stream or own_stream, options)
                 return
-            variant = self._prepare(args, stream or own_stream, options)
-            self._shortcuts[tuple(key)] = variant, own_stream
-        stream = stream or own_stream
-        lane = stream._open
-        ledger = own_stream.device._context.ledger
+            variant, shortcuts = self._prepare(args, stream or own_stream, options), {}
+            self._recent[tuple(key)] = variant, own_stream, shortcuts
         try:
             for a_start, a_end, b_start, b_end in variant.rivals:
                 if numbers[a_start] < numbers[b_end] and numbers[b_start] < numbers[a_end]:
                     variant = variant.aliased
                     break
-            if (
-                variant.direct
-                and lane
-                and 0 < x < _NARROW_GRID
-                and 0 < y <= _MOST_ROWS >= z > 0
-                and not (stream._capture or this_thread.in_callback)
-                and not (ledger.may_be_tainted and any(span.memory in ledger.taints for span in held))
-            ):
-                watch = None
-                if variant.explain:
-                    watch = ledger.watch()
-                    watch.explain = variant.explain
-                    numbers.append(watch.address)
-                if variant.direct(lane.handle, x, y, z, variant.pick(numbers)):
-                    lane.keep(entry := (lane, watch, True, variant.effects, (held, numbers)))
-                    if watch or ledger.log:
-                        ledger.record(entry)
-                    return
-            if min(x, y, z) != 0:
-                variant.enqueue(stream, (x, y, z), held, numbers)
+            if variant not in shortcuts:
+                shortcuts[variant] = write_shortcut(variant, args, is_constant, choices, own_stream)
+            # A shortcut knows its device from the arrays or the options, not from the stream alone.
+            if held or device is not None or stream is None:
+                self._last_shortcut = shortcuts[variant]
+            if not shortcuts[variant](*grid, args, stream, choices) and min(grid) != 0:
+                variant.enqueue(stream or own_stream, grid, held, numbers)
         except Error as error:
-            self._fail(stream, variant.effects(held, numbers).writes, error)
+            self._fail(stream or own_stream, variant.effects(held, numbers).writes, error)
             raise
 
     def _fail(self, stream: Stream, writes: Sequence[Ranges], error: Error) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,11 +37,6 @@ class Variant:
             firsts[i.place] + (3 + i.what if isinstance(i.what, int) else offsets[i.what])
             for i in lowered._inputs
         ]
-        self.pick = (
-            operator.itemgetter(*self.picks)
-            if len(self.picks) > 1
-            else lambda numbers: [numbers[i] for i in self.picks]
-        )
         live = [place for place, use in uses.items() if use != "dead"]
         self.rivals = [
             (firsts[a], firsts[a] + 1, firsts[b], firsts[b] + 1)

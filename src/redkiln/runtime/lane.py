@@ -110,6 +110,13 @@ class Lane:
             while self._batches and self.driver.event_done(self._batches[0][0]):
                 self._retire([self._batches.popleft()[1]])
 
+    def keep_all(self, values: Sequence[object]) -> None:
+        """Like `keep` for each, but quick for those that are held already, as a loop's buffers are."""
+        held = self._held
+        for value in values:
+            if id(value) not in held:
+                self.keep(value)
+
     def _retire(self, batches: Iterable[_Held]) -> None:
         for check in (check for held in batches for _, checks in held.values() for check in checks):
             try:

@@ -85,6 +85,10 @@ template <class To, class From> INLINE To saturate(From x) {
   return x != x ? To(0) : x <= From(LOW) ? LOW : x >= From(HIGH) ? HIGH : To(x);
 }
 
+//== divisor
+// A masked-off load gives zero. Dividing by that would let the compiler take the mask as true.
+template <class T> INLINE T divisor(T x) { return x ? x : T(1); }
+
 //== least
 template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
 

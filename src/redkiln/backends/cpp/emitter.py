@@ -110,6 +110,8 @@ class _Emitter:
     def elementwise(self, op: Op) -> None:
         result, source = self.kernel.types[op.results[0]], self.kernel.types[op.args[-1]].dtype
         args = [self.w.item(arg) for arg in op.args]
+        if op.name in ("div", "rem") and source.kind != "f" and op.args[1] not in self._constants:
+            args[1] = f"divisor<{element(source)}>({args[1]})"
         text = elementwise(op.name, args, source, result.dtype, signed_wraps=self.target.kind == "amd")
         (self.w.define if result.width == 1 else self.w.define_each)(op.results[0], text)
 
