@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import redkiln
 
-ROWS, COLUMNS = 65536, 2048  # 256 MB, several times the largest cache
+ROWS, COLUMNS = 32768, 2048  # 128 MB in and 128 MB out, several times the largest cache
 
 
 def one_node(op, shapes, constants=(), **attributes):

@@ -58,6 +58,13 @@ def statistics_of_columns(m):
     return m.ReduceMax(x, [0, 1]), m.ReduceMean(x, [0, 1])
 
 
+@case("rows")
+def group_norm_of_channels_last(m):
+    x = m.Reshape(m.conv(m.input(2, 4, 7, 9), 4, 30, 1), [2, 3, -1])
+    normed = m.InstanceNormalization(x, 1 + m.noise(3, scale=0.1), m.noise(3))
+    return m.conv(m.Mul(m.Reshape(normed, [2, 30, 7, 9]), m.noise(30, 1, 1)), 30, 8, 1)
+
+
 @case("pool")
 def max_pool(m):
     x = m.conv(m.input(2, 8, 13, 11), 8, 24, 1)

@@ -84,7 +84,9 @@ class Planner:
             kernels = list(lowering.kernels()) if interested else []
             plan = lowering.plan(self.compile(kernels if interested else lowering.kernels()))
             spills = [bool(resources(binary).get("spills")) for binary in plan.binaries]
-            culprits = [x.config for x in plan.launches if spills[x.binary] and x.config not in choices.avoided]
+            culprits = [
+                x.config for x in plan.launches if spills[x.binary] and x.config not in choices.avoided
+            ]
             if not any(culprits):
                 break
             choices = dataclasses.replace(choices, avoided=(*choices.avoided, *culprits), misses=None)
@@ -131,9 +133,9 @@ class Planner:
         report: Callable[[int, int], None]
         with progress(f"Compiling for {self.target.name}") as report:
             compiled = compile_kernels(missing(), self.target, self.options.backend, report)
-        for key, binary in zip(fresh, compiled, strict=True):
-            found[key] = binary
-            cache.save_binary(key, binary)
+        for key, made in zip(fresh, compiled, strict=True):
+            found[key] = made
+            cache.save_binary(key, made)
         return [binary for key in keys if (binary := found[key])]
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from redkiln.dtypes import DType
 from redkiln.errors import ModelError
 from redkiln.graph import limits
-from redkiln.symbolic import Dim, Expr, Shape, ShapeEnv, Var, variables
+from redkiln.symbolic import Dim, Expr, Shape, ShapeEnv, Var, product, variables
 
 Type: TypeAlias = tuple[DType, Shape]
 Rule: TypeAlias = Callable[..., "Node | None"]
@@ -183,7 +183,7 @@ class Graph:
         arrays = [array for array in known if array is not None]
         if len(arrays) < len(inputs):
             return None
-        count = math.prod(shape)  # type: ignore[arg-type]
+        count = self.env.example(product(shape))
         if any(array.dtype == object for array in arrays):
             if op.symbolic is None or count > 64 or dtype.kind not in "iub":
                 return None

@@ -10,6 +10,7 @@ from redkiln.graph import Node, Op
 from redkiln.graph.ir import CONSTANT, READ_SIZE
 from redkiln.graph.ops.contractions import ATTENTION, CONV, DOT, SCORES
 from redkiln.graph.ops.reductions import POOL, REDUCE
+from redkiln.graph.ops.views import with_extent
 from redkiln.lowering import ordering
 from redkiln.lowering.evaluator import Evaluator
 from redkiln.lowering.fusion import Group, is_inline
@@ -81,7 +82,14 @@ def _elementwise(job: Job, node: Node) -> Template[Any]:
 def _rows(job: Job, node: Node) -> Template[Any]:
     x, work = node.inputs[0], Reductions(job.evaluator, job.group, job.stores)
     itemsize = min([job.operand(x).dtype.itemsize] + [work.elements.dtype.itemsize] * work.has_elements)
-    return Rows(job.context, work, x.shape, node.attrs["axes"], job.layouts.order(x), itemsize)
+    axes, order = node.attrs["axes"], job.layouts.order(x)
+    axis, inner = job.layouts.buried_axis(x, lambda y: job.evaluator.storage(y) is None) or (-1, 1)
+    if axis not in axes:
+        return Rows(job.context, work, x.shape, axes, order, itemsize)
+    # As in a group norm of channels-last data: visit the two parts of that axis in the order of memory.
+    shape = (*with_extent(x.shape, axis, inner), x.shape[axis] // inner)
+    work.locate = lambda index: with_extent(index[:-1], axis, index[-1] * inner + index[axis])
+    return Rows(job.context, work, shape, (*axes, x.rank), (*order, x.rank), itemsize)
 
 
 def _pool(job: Job, node: Node) -> Template[Any]:

@@ -1,6 +1,5 @@
 """A kernel's parameters, and what to pass for them."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -12,7 +11,7 @@ from redkiln.graph.ir import CONSTANT
 from redkiln.language.builder import current
 from redkiln.lowering.storage import Buffers, Storage
 from redkiln.plan import Packing, Pointer
-from redkiln.symbolic import Dim, Shape
+from redkiln.symbolic import Dim, Shape, product
 
 
 @dataclass
@@ -31,21 +30,30 @@ Recipe: TypeAlias = Callable[[Instance], Pointer]
 class Arguments:
     """Adds a buffer parameter when a template first touches it, and notes how any use of the kernel finds it."""
 
-    def __init__(self, instance: Instance, checks: list[str], small: bool) -> None:
+    def __init__(
+        self, instance: Instance, checks: list[str], small: bool, is_small: Callable[[Dim], bool]
+    ) -> None:
+        """`small` says whether 32 bits reach all of each tensor, and `is_small` asks that of a count of bytes."""
         self._numbers = {node: number for number, node in enumerate(instance.nodes)}
-        self._checks, self._small = checks, small
+        self._checks, self._small, self._is_small = checks, small, is_small
         self._arrays: dict[Any, k.Array] = {}
         self.recipes: dict[int, Recipe] = {}  # by the parameter's place
         self.prefills: dict[int, float] = {}  # likewise
 
     def _array(
-        self, key: Any, dtype: DType, recipe: Recipe, alignment: int = 256, constant: bool = False
+        self,
+        key: Any,
+        dtype: DType,
+        recipe: Recipe,
+        alignment: int = 256,
+        constant: bool = False,
+        small: bool = True,
     ) -> k.Array:
         if key not in self._arrays:
             place = len(current().kernel.parameters)
             self.recipes[place] = recipe
             self._arrays[key] = k.buffer_parameter(
-                f"{key[0]}{place}", dtype, alignment, self._small, constant
+                f"{key[0]}{place}", dtype, alignment, self._small and small, constant
             )
         return self._arrays[key]
 
@@ -58,7 +66,7 @@ class Arguments:
         )
 
     def weight(self, node: Node, stored: DType, packing: Packing, dtype: DType, shape: Shape) -> k.Array:
-        number, count = self._numbers[node], math.prod(shape)  # type: ignore[arg-type]
+        number, count = self._numbers[node], product(shape)
 
         def recipe(use: Instance) -> Pointer:
             return Pointer(use.buffers.weight(use.nodes[number], stored, packing, dtype, count))
@@ -79,7 +87,10 @@ class Arguments:
     def workspace(self, dtype: DType, count: Dim, zeroed: bool) -> k.Array:
         kind = "zeroed" if zeroed else "scratch"
         key = "work", len(self._arrays)
-        return self._array(key, dtype, lambda use: Pointer(use.buffers.new(kind, "workspace", dtype, count)))
+        small = self._small and self._is_small(count * dtype.itemsize)  # It can be larger than any tensor.
+        return self._array(
+            key, dtype, lambda use: Pointer(use.buffers.new(kind, "workspace", dtype, count)), small=small
+        )
 
     def check(self, node: Node) -> tuple[k.Array, int]:
         """The status word, and the code that stands for this check's failure."""

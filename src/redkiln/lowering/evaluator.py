@@ -1,6 +1,7 @@
 """Emits the code that computes a node's elements at a site, from the tensors that are in memory."""
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -145,7 +146,7 @@ class Evaluator:
         if node.op is ew.CHECK:
             failed = k.as_value(both(~self.at(node.inputs[1], site), site.mask))
             status, code = self.arguments.check(node)
-            status.atomic("max", 0, k.constant(code, I32), functools.reduce(k.Value.__or__, failed))
+            status.atomic("max", 0, k.constant(code, I32), functools.reduce(operator.or_, failed))
             return self.at(first, site)
         operands = [self.at(x, site) for x in node.inputs]
         if node.dtype == BOOL or not node.op.smooth:  # type: ignore[attr-defined]

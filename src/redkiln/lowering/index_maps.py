@@ -1,13 +1,15 @@
 """Views as maps between indices."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 from redkiln import symbolic
-from redkiln.graph import Node
+from redkiln.graph import Node, Op
 from redkiln.graph.ir import CONSTANT, IOTA, SIZES
 from redkiln.graph.ops import elementwise as ew
 from redkiln.graph.ops.views import BROADCAST, RESHAPE, SLICE, TRANSPOSE
-from redkiln.symbolic import Dim, Expr, Shape
+from redkiln.symbolic import Atom, Call, Dim, Expr, Shape, ShapeEnv, Var
+from redkiln.symbolic.expr import from_atoms, terms_of
 
 # Views in which every element is one of the operand's.
 PLAIN_VIEWS = frozenset({RESHAPE, TRANSPOSE, SLICE, BROADCAST})
@@ -87,7 +89,7 @@ def as_position(node: Node, index: Shape) -> Dim | None:
     return _ARITHMETIC[node.op](*operands)
 
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[Op, Callable[..., Dim]] = {
     ew.CONVERT: lambda a: a,
     ew.NEG: lambda a: -a,
     ew.ADD: lambda a, b: a + b,
@@ -104,7 +106,7 @@ def gathered_position(gather: Node, axis: int, index: Shape) -> Dim | None:
     """`as_position` of a gather's index for `axis`, clamped only if it can leave the axis."""
     node, extent = gather.inputs[1 + axis], gather.inputs[0].shape[axis]
     everywhere = as_position(node, generic_index(node.shape))
-    if everywhere is None or not _is_small(everywhere):
+    if everywhere is None or not _is_small(everywhere, gather.graph.env):
         return None
     position = as_position(node, index)
     assert position is not None
@@ -117,10 +119,24 @@ def gathered_position(gather: Node, axis: int, index: Shape) -> Dim | None:
     )
 
 
-def _is_small(position: Dim) -> bool:
-    """Whether no constant in it is too large for an index, such as the 2**63 - 1 that means "the end"."""
-    for monomial, coefficient in symbolic.expr.terms_of(position).items():
-        calls = (atom for atom in monomial if isinstance(atom, symbolic.Call))
-        if abs(coefficient) >= 1 << 24 or not all(_is_small(arg) for call in calls for arg in call.args):
-            return False
-    return True
+def _is_small(position: Dim, env: ShapeEnv) -> bool:
+    """Whether 32 bits hold each step of it. They do not hold the 2**63 - 1 that means "the end", or i * i."""
+    terms = terms_of(position)
+    args = (arg for monomial in terms for atom in monomial if isinstance(atom, Call) for arg in atom.args)
+    if any(abs(c) >= 1 << 24 for c in terms.values()) or not all(_is_small(arg, env) for arg in args):
+        return False
+    multiplies = any(len(monomial) > 1 or (monomial and abs(c) > 1) for monomial, c in terms.items())
+    return not multiplies or env.at_most(_magnitude(position), (1 << 31) - 1)
+
+
+def _magnitude(value: Dim) -> Dim:
+    """A bound on its absolute value that is free of indices."""
+
+    def bound(atom: Atom) -> Dim:
+        if isinstance(atom, Var):
+            return atom.last if atom.is_index else from_atoms(atom)
+        assert isinstance(atom, Call)
+        a, b = map(_magnitude, atom.args)
+        return a if atom.function == "div" else b if atom.function == "mod" else a + b
+
+    return sum(abs(c) * symbolic.product(map(bound, monomial)) for monomial, c in terms_of(value).items())

@@ -5,6 +5,8 @@ other ops, and a convolution's wish flows backwards to whatever stores its opera
 strides: the graph keeps its logical axes, so no op can mistake one for another.
 """
 
+from collections.abc import Callable
+
 from redkiln import symbolic
 from redkiln.graph import Node
 from redkiln.graph.ir import INPUT
@@ -14,7 +16,7 @@ from redkiln.graph.ops.indexing import GATHER
 from redkiln.graph.ops.reductions import POOL, REDUCE
 from redkiln.graph.ops.views import BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE
 from redkiln.lowering.index_maps import as_position, generic_index
-from redkiln.symbolic import Shape
+from redkiln.symbolic import Dim, Shape
 
 
 def is_depthwise(node: Node) -> bool:
@@ -68,6 +70,20 @@ class Layouts:
         """The axes, from the outermost in memory to the innermost that is longer than 1."""
         innermost = self._innermost[node]
         return tuple(sorted(range(node.rank), key=lambda axis: (node.shape[axis] != 1, axis == innermost)))
+
+    def buried_axis(self, node: Node, is_inline: Callable[[Node], bool]) -> tuple[int, Dim] | None:
+        """An axis of `node` whose outer part is innermost in memory, and the extent of its other part."""
+        while is_inline(node) and isinstance(node.op, Elementwise):
+            node = next((x for x in node.inputs if x.op is not BROADCAST), node.inputs[0])
+        if not is_inline(node) or not self.scatters(node):
+            return None
+        operand = node.inputs[0]
+        stride = symbolic.product(operand.shape[self.order(operand)[-1] + 1 :])
+        for axis, extent in enumerate(node.shape):
+            inner = symbolic.divide_exactly(stride, symbolic.product(node.shape[axis + 1 :]))
+            if inner is not None and inner != 1 and symbolic.divide_exactly(extent, inner) not in (None, 1):
+                return axis, inner
+        return None
 
     def scatters(self, view: Node) -> bool:
         """Whether this reshape merges the innermost axis into the middle of another."""

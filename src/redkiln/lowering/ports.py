@@ -1,6 +1,6 @@
 """A group's nodes as the operands, results and transforms that templates take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from redkiln import dtypes, symbolic
 from redkiln import language as k
@@ -139,6 +139,7 @@ class Reductions(RowWork):
         self, evaluator: Evaluator, group: Group, stores: Sequence[tuple[int, Node, Storage]]
     ) -> None:
         self.evaluator = evaluator
+        self.locate: Callable[[Shape], Shape] = lambda index: index  # from the template's axes to the group's
         level: dict[Node, int] = {}
         self.nodes: list[list[Node]] = []
         for node in group.members:
@@ -158,16 +159,18 @@ class Reductions(RowWork):
         self.has_elements = bool(self.elements.stores)
 
     def prefetch(self, site: Site, constants_only: bool) -> None:
-        self.elements.prefetch(site, constants_only)
+        self.elements.prefetch(site.at(self.locate(site.index)), constants_only)
 
     def terms(self, number: int, site: Site) -> list[k.Value]:
-        return [self.evaluator.at(node.inputs[0], site) for node in self.nodes[number]]
+        return [
+            self.evaluator.at(node.inputs[0], site.at(self.locate(site.index))) for node in self.nodes[number]
+        ]
 
     def set_totals(self, number: int, totals: Sequence[k.Value]) -> None:
         self.evaluator.bound.update(zip(self.nodes[number], totals, strict=True))
 
     def store_rows(self, site: Site) -> None:
-        self.rows.write(site)
+        self.rows.write(site.at(self.locate(site.index)))
 
     def store_elements(self, site: Site) -> None:
-        self.elements.write(site)
+        self.elements.write(site.at(self.locate(site.index)))

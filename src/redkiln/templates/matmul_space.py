@@ -94,13 +94,13 @@ def _table(engine: Engine, copies: bool, groups: bool) -> np.recarray:
     names = (
         "tile_m tile_n tile_k waves_m waves_n waves_k grouped threads sums edge staged down stages split_k"
     )
-    return np.rec.fromarrays(columns, names=names.replace(" ", ","))
+    return np.rec.fromarrays(columns, dtype=[(name, np.int64) for name in names.split()])
 
 
 class _Configs(Sequence[MatmulConfig]):
     """Most callers want only the first."""
 
-    def __init__(self, table: np.recarray) -> None:
+    def __init__(self, table: np.ndarray) -> None:
         self._table = table
 
     def __len__(self) -> int:

@@ -111,7 +111,7 @@ class SlidingWindow(Template[WindowConfig]):
             count = product(sizes[axis:])
             cut = axis if cut == axis + 1 and isinstance(count, int) and count <= _UNROLLED_TAPS else cut
         for outer in k.steps(product(sizes[:cut])):
-            for inner in np.ndindex(*sizes[cut:]):  # type: ignore[call-overload]
+            for inner in np.ndindex(*map(self.example, sizes[cut:])):
                 tap = symbolic.unravel(outer, sizes[:cut]) + inner
                 totals = [self._add(total, site, tap) for total, site in zip(totals, sites, strict=True)]
         for site, total in zip(sites, totals, strict=True):

@@ -41,7 +41,7 @@ def _conv_type(env: ShapeEnv, x: Node, w: Node, groups: int, **window: Any) -> T
 
 
 def _conv(x: np.ndarray, w: np.ndarray, groups: int, **window: Any) -> Any:
-    filters = _wide(w).reshape(groups, w.shape[0] // groups, *w.shape[1:])
+    filters: Any = _wide(w).reshape(groups, w.shape[0] // groups, *w.shape[1:])
     total: Any = 0
     for tap, seen in taps(_wide(x), 0, w.shape[2:], **window):
         columns = seen.reshape(x.shape[0], groups, w.shape[1], int(np.prod(seen.shape[2:])))

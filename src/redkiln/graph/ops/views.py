@@ -34,7 +34,7 @@ def _broadcast_type(env: ShapeEnv, x: Node, shape: Shape) -> Type:
     return x.dtype, shape
 
 
-def _slice(x: np.ndarray, starts: tuple[int, ...], steps: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+def _slice(x: Any, starts: tuple[int, ...], steps: tuple[int, ...], shape: tuple[int, ...]) -> Any:
     shifted = x[(*(slice(start, None, step) for start, step in zip(starts, steps, strict=True)), ...)]
     return shifted[(*(slice(extent) for extent in shape), ...)]
 
