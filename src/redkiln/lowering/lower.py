@@ -286,7 +286,7 @@ class Lowering:
         # Short formulas do where all that is stored is rounded to 16 bits anyway.
         exact = any(storage.dtype not in dtypes.HALVES for _, storage in instance.stores)
         exact = exact or not self.precision.exact.isdisjoint(instance.nodes)
-        arguments = Arguments(instance, self._checks, small)
+        arguments = Arguments(instance, self._checks, small, self._is_small)
         evaluator = Evaluator(self.placement.home, group.members, arguments, exact, self._is_final(group))
         context = Context(self.target, self.graph.env, arguments.workspace)
         stores = [(place, *store) for place, store in enumerate(instance.stores)]
