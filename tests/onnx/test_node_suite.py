@@ -23,13 +23,21 @@ ROUNDED_REFERENCES = {
     "test_attention_4d_causal_fp16_expanded": 5e-4,
     "test_attention_4d_gqa_with_past_and_present_fp16": 5e-4,
 }
+# Before onnx 1.24 these expected other values, which ONNX Runtime does not give either.
+CORRECTED = {
+    "test_maxunpool_export_with_output_shape",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 
 
 @functools.cache
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return load_model_tests(kind="node")
+        found = load_model_tests(kind="node")
+    is_old = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
+    return [case for case in found if not (is_old and case.name in CORRECTED)]
 
 
 def shard(number):

@@ -11,6 +11,9 @@ from redkiln.dtypes import NARROW
 from redkiln.graph import narrow
 
 U8, I8, F32 = np.uint8, np.int8, np.float32
+KNOWN = set(
+    map(onnx.helper.tensor_dtype_to_np_dtype, onnx.helper.get_all_tensor_dtypes())
+)  # to this version of onnx
 
 
 def codes(*shape, dtype=U8, seed=0):
@@ -21,7 +24,7 @@ def scales(*shape):
     return abs(noise(*shape)) / 50 + F32(0.01)
 
 
-@pytest.mark.parametrize("dtype", sorted(NARROW - narrow.INTEGERS - {narrow.POWER}, key=str), ids=str)
+@pytest.mark.parametrize("dtype", sorted(KNOWN & NARROW - narrow.INTEGERS - {narrow.POWER}, key=str), ids=str)
 def test_small_floats_convert_as_in_ml_dtypes(dtype):
     every = np.arange(1 << narrow.bits(dtype), dtype=U8).view(dtype)
     values = np.sort(every.astype(F32)[np.isfinite(every)])

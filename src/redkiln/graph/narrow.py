@@ -100,7 +100,7 @@ def convert(x: Node, dtype: DType, saturate: bool = True, rounding: Rounding = "
         return b.convert(x, dtype)
     if dtype in INTEGERS:
         code, limits = b.convert(x, I32), ml_dtypes.iinfo(dtype)
-        if x.dtype in dtypes.FLOATS:  # As in ml_dtypes, integers wrap, but a float that does not fit gives 0.
+        if x.dtype in dtypes.FLOATS and _overflows_to_zero(dtype):
             code = b.where(ew.AND(b.less_equal(limits.min, code), b.less_equal(code, limits.max)), code, 0)
         code = b.apply(ew.AND, code, (1 << limits.bits) - 1)
     elif dtype == POWER:
@@ -120,6 +120,12 @@ def to_codes(ratio: Node, zero: Node | None, dtype: DType, saturate: bool = True
     if is_integer:
         codes = b.minimum(b.maximum(codes, ml_dtypes.iinfo(dtype).min), ml_dtypes.iinfo(dtype).max)
     return convert(codes, dtype, saturate)
+
+
+def _overflows_to_zero(dtype: DType) -> bool:
+    """No format defines what a float that does not fit gives, so follow ml_dtypes. Its older versions wrap."""
+    with np.errstate(invalid="ignore"):
+        return bool(np.array(ml_dtypes.iinfo(dtype).max + 2, F32).astype(dtype) == 0)
 
 
 def _float_code(x: Node, form: _Float, saturate: bool) -> Node:
