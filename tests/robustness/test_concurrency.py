@@ -48,7 +48,7 @@ thread.start(), busy.wait()
 child, Workers.run = os.fork(), run
 forked.set()
 assert_right(program, 5), assert_right(program, 1)
-print("right", flush=True)
+os.write(1, b"right\\n")
 if not child:
     os._exit(0)
 assert os.waitpid(child, 0)[1] == 0
