@@ -203,7 +203,7 @@ def _introduce_to_jax() -> None:
         from jax.interpreters import mlir, xla
 
         xla.canonicalize_dtype_handlers[Array] = Array.__jax_array__
-        mlir.register_constant_handler(Array, lambda x, *_, **__: mlir.ir_constant(np.asarray(x)))
+        mlir.register_constant_handler(Array, lambda val, aval: mlir.ir_constant(np.asarray(val)))
         core.pytype_aval_mappings[Array] = lambda x: core.ShapedArray(x.shape, x.dtype, weak_type=x.weak_type)
 
 

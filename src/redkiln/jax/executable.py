@@ -107,5 +107,5 @@ def _rebuilder(x: Any) -> Callable[[np.ndarray], Any] | None:
     dtype = jax.typeof(x).dtype
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         impl = jax.random.key_impl(x)
-        return lambda data: jax.random.wrap_key_data(data, impl=impl)
+        return lambda data: jax.random.wrap_key_data(jnp.asarray(data), impl=impl)
     return (lambda data: np.zeros(data.shape, dtype)) if dtype == jax.dtypes.float0 else None

@@ -50,10 +50,11 @@ class _Selection:
         count = len(args)
         chosen: dict[Any, Any] = {n % count: args[n] for n in sorted(self.numbers) if -count <= n < count}
         chosen |= {name: kwargs[name] for name in sorted(self.names) if name in kwargs}
-        return chosen, _replaced(args, kwargs, dict.fromkeys(chosen))
+        return chosen, _replaced((args, kwargs), dict.fromkeys(chosen))
 
 
-def _replaced(args: Sequence[Any], kwargs: dict[str, Any], new: dict[Any, Any]) -> Any:
+def _replaced(arguments: Any, new: dict[Any, Any]) -> Any:
+    args, kwargs = arguments
     return tuple([new.get(n, x) for n, x in enumerate(args)]), {k: new.get(k, x) for k, x in kwargs.items()}
 
 
@@ -72,7 +73,7 @@ class _Trace:
 
     def __init__(self, owner: Function, static: dict[Any, Any], tree: Any, kinds: Sequence[Kind]) -> None:
         def on_leaves(*leaves: Any) -> Any:
-            args, kwargs = _replaced(*tree.unflatten(leaves), static)
+            args, kwargs = _replaced(tree.unflatten(leaves), static)
             return owner._jitted(*args, **kwargs)
 
         token = _tracing.set(True)
@@ -82,12 +83,12 @@ class _Trace:
             _tracing.reset(token)
         # Tracers of a transformation around the call, which the function has closed over.
         self.captured = [x for x in closed.consts if isinstance(x, jax.core.Tracer)]
-        self.tree, count = jax.tree.structure(shapes), len(self.captured)
+        self.tree: Any = jax.tree.structure(shapes)
 
         def flat(*values: Any) -> list[Any]:
             given = iter(values)
             consts = [next(given) if isinstance(x, jax.core.Tracer) else x for x in closed.consts]
-            return jax.core.eval_jaxpr(closed.jaxpr, consts, *values[count:])
+            return jax.core.eval_jaxpr(closed.jaxpr, consts, *given)
 
         self.flat = flat
         self.executable: Executable | None = None
@@ -116,7 +117,7 @@ class Function:
             return _for_jax(function(*args, **kwargs))
 
         self._jitted = jax.jit(
-            traceable, static_argnums=self._static.numbers, static_argnames=self._static.names
+            traceable, static_argnums=sorted(self._static.numbers), static_argnames=self._static.names
         )
         self._traces: dict[Any, _Trace] = {}
         self._compiling = threading.RLock()
@@ -138,7 +139,7 @@ class Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         static, dynamic = self._static.split(args, kwargs) if self._static else ({}, (args, kwargs))
         if _tracing.get():  # It becomes part of the function that is being traced.
-            args, kwargs = _replaced(*_for_jax(dynamic), static)
+            args, kwargs = _replaced(_for_jax(dynamic), static)
             return self._jitted(*args, **kwargs)
         leaves, tree = jax.tree_util.tree_flatten(dynamic)
         kinds = tuple([x._kind if type(x) is Array else kind_of(x) for x in leaves])

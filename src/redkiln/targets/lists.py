@@ -40,7 +40,7 @@ def _words(texts: str | Iterable[str]) -> list[str]:
 
 
 def _expanded(words: Iterable[str], origin: str, present: Callable[[], list[str]]) -> Choice:
-    found = {}
+    found: dict[str, Target] = {}
     for word in words:
         names = present() if word == "native" else FAMILIES.get(word, [word])
         if not names:

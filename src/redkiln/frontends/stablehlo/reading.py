@@ -48,9 +48,10 @@ class Module:
             raise ModelError(
                 f"the StableHLO module cannot be read: {reason}. If a newer JAX wrote it, update JAX."
             ) from None
+        operations: list[Any] = [view.operation for view in self._module.body.operations]
         self._functions = {
             op.attributes["sym_name"].value: op
-            for op in (view.operation for view in self._module.body.operations)
+            for op in operations
             if op.name == "func.func" and len(op.regions[0].blocks)
         }
         self.function = functools.cache(self._function)
@@ -131,7 +132,7 @@ def _name(location: Any) -> str:
 def source_line(stack: Sequence[Operation]) -> str | None:
     """The innermost line outside installed libraries. `stack` goes from the outermost call to the op."""
     places = [
-        (ir.Attribute.parse(f'"{path}"', op.origin.context).value, line)
+        (ir.StringAttr(ir.Attribute.parse(f'"{path}"', op.origin.context)).value, line)
         for op in reversed(stack)
         for path, line in re.findall(r'"([^"]+)":(\d+):\d+', str(op.origin.location))
     ]
@@ -199,8 +200,8 @@ def _attributes(name: str, attr: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(attr, ir.DenseElementsAttr):
         yield name, _array(attr)
     elif isinstance(attr, ir.DictAttr):
-        for field in (attr[place] for place in range(len(attr))):
-            yield from _attributes(field.name, field.attr)
+        for entry in (attr[place] for place in range(len(attr))):
+            yield from _attributes(entry.name, entry.attr)
     elif choice := re.fullmatch(r"#(?:stablehlo|chlo)<\w+ (\w+)>", text := str(attr)):
         yield name, choice[1]
     elif kind := _STRUCTURES.get(text.removeprefix("#stablehlo.").partition("<")[0]):

@@ -50,7 +50,7 @@ def on_complex_numbers(call: Call, *operands: Node) -> list[Node]:
         with call.importer.one_part():
             result = Pair(*(call.as_real(*(z[part * t.is_complex] for z, t in kinds))[0] for part in (0, 1)))
     elif op.name in ("dot_general", "convolution"):
-        result = _product(*pairs, times=lambda x, y: call.as_real(x, y)[0])
+        result = _product(pairs[0], pairs[1], lambda x, y: call.as_real(x, y)[0])
     elif op.name == "compare" and op.attrs["comparison_direction"] in ("EQ", "NE"):
         same = b.apply(ew.AND, *map(b.equal, *pairs))
         result = same if op.attrs["comparison_direction"] == "EQ" else ew.NOT(same)

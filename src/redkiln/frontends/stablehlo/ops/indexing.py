@@ -134,7 +134,7 @@ def scatter(
     lead, spread = [updates[0].shape[axis] for axis in batch], iter(update_window_dims)
     single = (*inserted_window_dims, *input_batching_dims)
     sizes = tuple(1 if axis in single else updates[0].shape[next(spread)] for axis in range(len(call.shape)))
-    windows = math.prod(lead)  # type: ignore[arg-type]
+    windows = graph.env.example(product(lead))
     rows = [b.reshape(b.transpose(u, (*batch, *update_window_dims)), (windows, *sizes)) for u in updates]
     paired = input_batching_dims, scatter_indices_batching_dims
     given = _starts(
