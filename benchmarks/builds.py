@@ -10,6 +10,7 @@ load    from a ResNet-50 bundle to its first result, in a new process
 """
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
@@ -67,8 +68,11 @@ def build_with_iree(model, scratch, tools):
         for dim, length in zip(port.type.tensor_type.shape.dim, shapes[port.name], strict=True):
             dim.dim_value = length
     onnx.save(proto, fixed := scratch / "model.onnx")
-    importing = cost(tools / "iree-import-onnx", fixed, "-o", text := scratch / "model.mlir")
-    options = "--iree-hal-target-device=hip", f"--iree-rocm-target={CHIP}", "--iree-input-demote-f32-to-f16"
+    is_old = any(not opset.domain and opset.version < 17 for opset in proto.opset_import)
+    text, upgrade = scratch / "model.mlir", ["--opset-version=17"] * is_old
+    importing = cost(tools / "iree-import-onnx", fixed, *upgrade, "-o", text)
+    # It stays in fp32, which it compiles far faster than it does with --iree-input-demote-f32-to-f16.
+    options = "--iree-hal-target-device=hip", f"--iree-rocm-target={CHIP}"
     compiling = cost(tools / "iree-compile", text, *options, "-o", scratch / "model.vmfb")
     return importing[0] + compiling[0], max(importing[1], compiling[1])
 
@@ -135,6 +139,7 @@ def main():
         parser.error(f"there is no part {unknown.pop()!r}")
     models = [args.folder / f"{name}.onnx" for name in args.models]
     sys.stdout.reconfigure(line_buffering=True)
+    compileall.compile_dir(Path(redkiln.__file__).parent, quiet=1)  # as pip does, but not for a checkout
     with tempfile.TemporaryDirectory() as folder:
         scratch, bundle = Path(folder), Path(folder, "model.rkb")
         for model in models if "cold" in args.parts else ():

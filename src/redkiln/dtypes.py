@@ -1,5 +1,7 @@
 """Element types. They are NumPy's, with ml_dtypes for those that NumPy lacks."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 
@@ -19,7 +21,16 @@ FLOATS = HALVES | {F32, F64}
 NUMBERS = INTEGERS | FLOATS
 ALL = NUMBERS | {BOOL}
 # Kernels know these only as bytes, one for each element: see `graph.narrow`.
-_SMALL_FLOATS = "8_e4m3fn", "8_e4m3fnuz", "8_e5m2", "8_e5m2fnuz", "8_e8m0fnu", "6_e2m3fn", "6_e3m2fn", "4_e2m1fn"
+_SMALL_FLOATS = (
+    "8_e4m3fn",
+    "8_e4m3fnuz",
+    "8_e5m2",
+    "8_e5m2fnuz",
+    "8_e8m0fnu",
+    "6_e2m3fn",
+    "6_e3m2fn",
+    "4_e2m1fn",
+)
 _SMALL_TYPES = "int2", "int4", "uint2", "uint4", *(f"float{name}" for name in _SMALL_FLOATS)
 NARROW = frozenset(np.dtype(getattr(ml_dtypes, name)) for name in _SMALL_TYPES)
 
@@ -34,6 +45,7 @@ def accumulator(dtype: DType) -> DType:
     return I32 if dtype in INTEGERS and dtype.itemsize < 4 else working(dtype)
 
 
+@functools.cache
 def limits(dtype: DType) -> tuple[float, float]:
     """The least and the greatest value; infinities for floats."""
     if dtype in FLOATS:

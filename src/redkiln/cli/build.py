@@ -1,3 +1,4 @@
+import gc
 import time
 from pathlib import Path
 from typing import Annotated
@@ -28,6 +29,7 @@ def build(
     cluster: common.ClusterOption = None,
 ) -> None:
     """Compile a model into a bundle. This needs no GPU and no ROCm."""
+    gc.set_threshold(100_000)  # Compiling makes many objects that last, and few cycles.
     import redkiln
     from redkiln.compiler.api import targets_for
 

@@ -55,7 +55,8 @@ def _decode(data: list[Any]) -> Block:
 
 def to_bytes(kernel: Kernel) -> bytes:
     parts = [[astuple(item) for item in items] for items in (kernel.parameters, kernel.memories)]
-    types = [(kind.dtype.name, kind.width) for kind in kernel.types]
+    named = {kind: (kind.dtype.name, kind.width) for kind in set(kernel.types)}  # NumPy is slow to name one.
+    types = [named[kind] for kind in kernel.types]
     data = [_VERSION, kernel.name, kernel.target, kernel.block_size, *parts, types, _encode(kernel.body)]
     return json.dumps(data, default=str, separators=(",", ":")).encode()
 
