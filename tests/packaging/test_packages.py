@@ -160,7 +160,7 @@ def test_makepkg_builds_and_checks_the_package(repository):
         nobody = pwd.getpwnam("nobody")
         user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
         run("chown", "-R", f"{nobody.pw_uid}:{nobody.pw_gid}", folder)
-    # There is no pacman to ask, so pip installs what the PKGBUILD lists, and nothing else, for the system's Python.
+    # Arch's packages are not at hand, so pip installs what the PKGBUILD lists, and nothing else.
     tools = repository.parent / "tools"
     run("/usr/bin/python3", "-m", "venv", "--without-pip", tools)
     needs = [
