@@ -28,6 +28,14 @@ from redkiln.runtime import open_device
 
 CHIP, WIDTH = "gfx1100", 64
 PARTS = "cold", "layers", "memory", "load"
+# A process inherits its parent's peak memory, so a small one must stand in between.
+METER = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+sys.exit(status)
+"""
 FIRST_RUN = """
 import json, sys, time
 marks = [time.perf_counter()]
@@ -43,12 +51,12 @@ print(json.dumps(numpy.diff(marks).tolist()))
 
 def cost(*command, **environment):
     """CPU seconds and peak megabytes. The kernel adds in those of every process that the command waited for."""
-    child = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
+    meter = subprocess.run(
+        [sys.executable, "-c", METER, *command], env=os.environ | environment, stdout=subprocess.PIPE
+    )
+    if meter.returncode:
         raise SystemExit(f"{' '.join(map(str, command))} failed")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    return tuple(map(float, meter.stdout.split()))
 
 
 def shapes_of(model):
