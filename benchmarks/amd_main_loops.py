@@ -70,9 +70,7 @@ def ours(target, waves):
     square = f"float16[{SIZE}, {SIZE}]"
     text = f'<ir_version: 9, opset_import: ["" : 20]> g ({square} a, {square} b) => ({square} c)'
     model = onnx.parser.parse_model(text + "{ c = Gemm <transB = 1> (a, b) }")
-    graph = Planner(Source(model), Options("model", "llvm", ()), target).graph(
-        dict.fromkeys("ab", (SIZE, SIZE)), {}
-    )
+    graph = Planner(Source(model), Options(), target).graph(dict.fromkeys("ab", (SIZE, SIZE)), {})
     (kernel,) = Lowering(graph, target, choose=choose).kernels()
     backend = backends.get_backend("llvm")
     return backend.assembly(backend.source(kernel, target), target), kernel.shared_bytes
