@@ -116,7 +116,7 @@ class Function:
         def traceable(*args: Any, **kwargs: Any) -> Any:
             return _for_jax(function(*args, **kwargs))
 
-        self._jitted = jax.jit(
+        self._jitted: Any = jax.jit(
             traceable, static_argnums=sorted(self._static.numbers), static_argnames=self._static.names
         )
         self._traces: dict[Any, _Trace] = {}
