@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import itertools
+import linecache
 import textwrap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -34,13 +35,21 @@ class Statement:
     carried: list[str] = field(default_factory=list)  # changed inside, and needed later
 
 
-def parse(function: Callable[..., Any]) -> list[Statement]:
+def source_of(function: Callable[..., Any]) -> list[str]:
+    """The lines of the function's file. Take them when it is defined: the file may change later."""
+    if not inspect.isfunction(function):
+        return []
+    linecache.checkcache(function.__code__.co_filename)
+    return linecache.getlines(function.__code__.co_filename, function.__globals__)
+
+
+def parse(function: Callable[..., Any], source: list[str]) -> list[Statement]:
     if not inspect.isfunction(function) or function.__name__ == "<lambda>":
         raise KernelError(f"{function!r} cannot be traced. Write it as a function, with def.")
-    try:
-        lines, first = inspect.getsourcelines(function)
-    except OSError:
-        raise KernelError(f"the source of {function.__name__} cannot be read. Define it in a file.") from None
+    first = function.__code__.co_firstlineno
+    if len(source) < first:
+        raise KernelError(f"the source of {function.__name__} cannot be read. Define it in a file.")
+    lines = inspect.getblock(source[first - 1 :])
     # Under an `if`, an indented definition parses with its columns intact.
     indented = lines[0][:1].isspace()
     tree = ast.parse(("if 1:\n" if indented else "") + "".join(lines))

@@ -75,7 +75,8 @@ def function(python_function: F) -> F:
     `for` over `range` or `steps` and every `while` run on the device. A `for` over anything else, and
     an `if` on a Python value, are carried out while compiling.
     """
-    statements = functools.cache(lambda: syntax.parse(python_function))
+    source = syntax.source_of(python_function)
+    statements = functools.cache(lambda: syntax.parse(python_function, source))
     signature = functools.cache(lambda: inspect.signature(python_function))
 
     @functools.wraps(python_function)
