@@ -117,7 +117,10 @@ MLIR_TUNE_EXHAUSTIVE = Setting(
     "MIGRAPHX_MLIR_TUNE_EXHAUSTIVE", "Make every search exhaustive", _switch, lambda: False
 )
 MLIR_ENABLE_SPLITK = Setting(
-    "MIGRAPHX_MLIR_ENABLE_SPLITK", "Let split sums use atomics; their last bits then vary", _switch, lambda: False
+    "MIGRAPHX_MLIR_ENABLE_SPLITK",
+    "Let split sums use atomics; their last bits then vary",
+    _switch,
+    lambda: False,
 )
 MLIR_TUNE_LIMIT: Setting[int | None] = Setting(
     "MIGRAPHX_MLIR_TUNE_LIMIT", "The most candidates for one problem", _count, lambda: None
@@ -126,6 +129,9 @@ MLIR_DUMP: Setting[Path | None] = Setting(
     "MIGRAPHX_MLIR_DUMP", "A folder for the MLIR module of each product that is compiled", _path, lambda: None
 )
 TRACE_MLIR = Setting(
-    "MIGRAPHX_TRACE_MLIR", "1 prints the graph, each module and its problem; 2 also its kernel IR", _level, int
+    "MIGRAPHX_TRACE_MLIR",
+    "1 prints the graph, each module and its problem; 2 also its kernel IR",
+    _level,
+    int,
 )
 PORTABLE = Setting("REDKILN_PORTABLE", "On NVIDIA, use only what a Radeon has", _switch, lambda: False)

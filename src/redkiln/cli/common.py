@@ -26,14 +26,17 @@ PrecisionOption = Annotated[
 BackendOption = Annotated[str | None, typer.Option("--backend", help="llvm (the default) or cpp.")]
 ShapeOption = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=1x3x640x640", help="Fix open dimensions; `build` takes LOW..HIGH too."),
+    typer.Option(
+        "--shape", metavar="NAME=1x3x640x640", help="Fix open dimensions; `build` takes LOW..HIGH too."
+    ),
 ]
 KeepOption = Annotated[
     list[str] | None,
     typer.Option("--keep-fp32", metavar="NODE", help="A node that --precision must not narrow."),
 ]
 ClusterOption = Annotated[
-    str | None, typer.Option("--cluster", metavar="ADDRESS", help="A Dask scheduler, whose workers do the work.")
+    str | None,
+    typer.Option("--cluster", metavar="ADDRESS", help="A Dask scheduler, whose workers do the work."),
 ]
 TuneOption = Annotated[
     str, typer.Option("--tune", help="off, or time configs on the device first: quick, full or exhaustive.")
@@ -50,11 +53,17 @@ def parse_shapes(texts: list[str] | None, ranges: bool = False) -> dict[str, tup
     for text in texts or ():
         name, equals, extents = text.rpartition("=")
         parts = re.split(r"\s*[x,]\s*", extents.strip(" []()").lower()) if extents.strip(" []()") else []
-        matches = [match for part in parts if (match := re.fullmatch(r"([0-9]+)(?:\s*\.\.\s*([0-9]+))?", part))]
+        matches = [
+            match for part in parts if (match := re.fullmatch(r"([0-9]+)(?:\s*\.\.\s*([0-9]+))?", part))
+        ]
         if not equals or len(matches) < len(parts):
-            raise InputError(f"--shape {text!r} is not of the form NAME=1x3x640x{'32..1600' if ranges else 640}.")
+            raise InputError(
+                f"--shape {text!r} is not of the form NAME=1x3x640x{'32..1600' if ranges else 640}."
+            )
         if not ranges and any(match[2] for match in matches):
-            raise InputError(f"--shape {text!r} has a range, which only `redkiln build` takes. Give one size.")
+            raise InputError(
+                f"--shape {text!r} has a range, which only `redkiln build` takes. Give one size."
+            )
         shapes[name] = tuple(range(int(m[1]), int(m[2]) + 1) if m[2] else int(m[1]) for m in matches)
     return shapes
 

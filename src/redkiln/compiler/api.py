@@ -93,12 +93,16 @@ def build(
     require_all(source.signature, spans)
     planners = [Planner(source, options[name], target) for name, target in chosen.items()]
     if cluster is None:
-        return Bundle(source.signature, tuple(plan for planner in planners for plan in _plans(planner, spans)))
+        return Bundle(
+            source.signature, tuple(plan for planner in planners for plan in _plans(planner, spans))
+        )
     if operators:
         raise InputError("a cluster's workers do not have your operators. Build this model without it.")
     from redkiln.compiler import remote
 
-    wanted = [(p, request) for p in planners for request in cover(source, spans, functools.partial(_guards, p))]
+    wanted = [
+        (p, request) for p in planners for request in cover(source, spans, functools.partial(_guards, p))
+    ]
     return Bundle(source.signature, remote.build(cluster, model, wanted))
 
 

@@ -133,7 +133,9 @@ class CpuMatmul(Template[CpuMatmulConfig]):
                         pitch,
                         k.below(0, part),
                         ceildiv(length, self.group),
-                        lambda i, step: a.load((strip * config.rows + i) * a_pitch + step * self.group, self.group),  # noqa: B023
+                        lambda i, step: a.load(
+                            (strip * config.rows + i) * a_pitch + step * self.group, self.group
+                        ),  # noqa: B023
                         lambda step, j: self._b(b, batch, column // self.columns + panel, start, step, j),  # noqa: B023
                     )
         self._finish(config, sums, pitch, batch, row, column)
@@ -145,7 +147,9 @@ class CpuMatmul(Template[CpuMatmulConfig]):
             return scratch.load(step * self.columns + vector * self.lanes, self.lanes)
         assert self.packed is not None
         width = self.lanes * self.group
-        return self.packed.load(Site((batch, panel, start // self.group + step, vector * width + lane(width)), width))
+        return self.packed.load(
+            Site((batch, panel, start // self.group + step, vector * width + lane(width)), width)
+        )
 
     @k.function
     def _finish(
