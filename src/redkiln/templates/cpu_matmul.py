@@ -127,15 +127,14 @@ class CpuMatmul(Template[CpuMatmulConfig]):
                 if b is not None:
                     pack_columns(self.b, b, self.columns, batch, column + panel * self.columns, start, length)
                 for strip in k.steps(strips):
+                    top = strip * config.rows * a_pitch
                     tile.update(
                         sums,
                         strip * config.rows * pitch + panel * self.columns,
                         pitch,
                         k.below(0, part),
                         ceildiv(length, self.group),
-                        lambda i, step: a.load(
-                            (strip * config.rows + i) * a_pitch + step * self.group, self.group
-                        ),  # noqa: B023
+                        lambda i, step: a.load(top + i * a_pitch + step * self.group, self.group),  # noqa: B023
                         lambda step, j: self._b(b, batch, column // self.columns + panel, start, step, j),  # noqa: B023
                     )
         self._finish(config, sums, pitch, batch, row, column)
