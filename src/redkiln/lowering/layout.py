@@ -87,9 +87,9 @@ class Layouts:
 
     def scatters(self, view: Node) -> bool:
         """Whether this reshape merges the innermost axis into the middle of another."""
-        operand = view.inputs[0]
-        if view.op is not RESHAPE or not operand.rank or not view.rank:
+        if view.op is not RESHAPE or not view.inputs[0].rank or not view.rank:
             return False
+        operand = view.inputs[0]
         return _moved(view, self.order(operand)[-1], operand.shape, view.shape, True) != self.order(view)[-1]
 
 
