@@ -135,7 +135,7 @@ class LeanTransformer(torch.nn.Module):
             self.start = keep(*sorted(tables, key=len))
 
     def norm(self, x, number):
-        return F.layer_norm(x, (self.width,), *self.norms[number], 1e-12)
+        return F.layer_norm(x, (self.width,), self.norms[number][0], self.norms[number][1], 1e-12)
 
     def attend(self, x, layer, mask):
         q, k, v = F.linear(x, layer[0], layer[1]).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -148,17 +148,17 @@ class LeanTransformer(torch.nn.Module):
 
     def forward(self, x, mask=None, types=None):
         if self.is_vision:
-            weight, bias, token, positions = self.start
+            weight, bias, token, positions = (self.start[i] for i in range(4))
             x = F.conv2d(x, weight, bias, weight.shape[2:]).flatten(2).transpose(1, 2)
             x = torch.cat([token.expand(len(x), -1, -1), x], 1) + positions
             for number, layer in enumerate(self.layers):
                 x = x + self.attend(self.norm(x, 2 * number), layer, None)
                 x = x + self.feed_forward(self.norm(x, 2 * number + 1), layer)
-            return (F.linear(self.norm(x[:, 0], -1), *self.last),)
-        kinds, positions, words = self.start
+            return (F.linear(self.norm(x[:, 0], -1), self.last[0], self.last[1]),)
+        kinds, positions, words = (self.start[i] for i in range(3))
         x = self.norm(F.embedding(x, words) + F.embedding(types, kinds) + positions[: x.shape[1]], 0)
         mask = (1 - mask[:, None, None].to(x.dtype)) * torch.finfo(x.dtype).min
         for number, layer in enumerate(self.layers):
             x = self.norm(x + self.attend(x, layer, mask), 2 * number + 1)
             x = self.norm(x + self.feed_forward(x, layer), 2 * number + 2)
-        return (x, torch.tanh(F.linear(x[:, 0], *self.last))) if len(self.last) else (x,)
+        return (x, torch.tanh(F.linear(x[:, 0], self.last[0], self.last[1]))) if len(self.last) else (x,)

@@ -303,16 +303,21 @@ class _Emitter:
         sign = "s" if self.dtype(op.args[0]) in SIGNED else "u"
         before_stop = f"icmp {sign}{'lt' if step > 0 else 'gt'}"
         before, head, after = w.block, w.fresh("loop"), w.fresh("done")
+        # A longer step may overflow at the end, so those loops count their turns. A test of the distance
+        # that is left would do too, but LLVM makes it rely on wrapping, and such a loop hung on NVIDIA.
+        turns = []
+        if abs(step) != 1:
+            distance = w.binary("sub", stop, start) if step > 0 else w.binary("sub", start, stop)
+            turns = [w.binary("udiv", w.binary("sub", distance, 1), abs(step))]
         w.do(f"br {w.compare(before_stop, start, stop)}, label %{head}, label %{after}")
-        carried, close = self.open_loop(head, (start, *initial))
-        results, counter = self.block(op.blocks[0], carried), carried[0]
+        carried, close = self.open_loop(head, (start, *initial, *turns))
+        results, counter = self.block(op.blocks[0], carried[: 1 + len(initial)]), carried[0]
         following = w.binary("add nsw" if sign == "s" else "add", counter, step)
         if abs(step) == 1:
             going = w.compare(before_stop, following, stop)
-        else:  # The counter's last step may overflow, so look at the distance that is left.
-            left = w.binary("sub", stop, counter) if step > 0 else w.binary("sub", counter, stop)
-            going = w.compare("icmp ugt", left, abs(step))
-        close((following, *results))
+        else:
+            going, turns = w.compare("icmp ne", carried[-1], 0), [w.binary("sub", carried[-1], 1)]
+        close((following, *results, *turns))
         last = w.block
         w.do(f"br {going}, label %{head}, label %{after}{self.unroll_hint(op.attrs['unroll'])}")
         w.start_block(after)
