@@ -40,3 +40,15 @@ def test_the_deepest_head_in_fp32_fits_a_matrix_core():
     m = Model()
     weights = m.Softmax(m.Mul(m.MatMul(m.input(20, 256), m.input(256, 40)), 1 / 16))
     check(m.proto(m.MatMul(weights, m.input(40, 256))), m.feed, "sim:gfx942")
+
+
+@pytest.mark.parametrize("op, width", [("LogSoftmax", 1), ("Softmax", 7), ("Softmax", 3000)])
+def test_a_scaled_logit_less_its_own_maximum_is_zero(device, op, width):
+    m = Model()
+    check(m.proto(getattr(m, op)(m.Mul(m.input(6, width), 3.3e12))), m.feed, device)
+
+
+def test_attention_with_huge_scaled_logits(device):
+    m = Model()
+    weights = m.Softmax(m.Mul(m.MatMul(m.input(16, 16), m.input(16, 64)), 3.3e12))
+    check(m.proto(m.MatMul(weights, m.input(64, 16))), m.feed, device)

@@ -9,7 +9,7 @@ from redkiln import dtypes, symbolic
 from redkiln import language as k
 from redkiln.dtypes import BOOL, I32, I64
 from redkiln.graph import Node
-from redkiln.graph.ir import CONSTANT, IOTA, SIZES
+from redkiln.graph.ir import CONSTANT, IOTA, SIZES, uniform_value
 from redkiln.graph.ops import elementwise as ew
 from redkiln.graph.ops.indexing import GATHER
 from redkiln.graph.ops.views import CONCAT, PAD, is_zero_padding, with_extent
@@ -153,9 +153,19 @@ class Evaluator:
             # A decision must not depend on whether a 16-bit value has been through memory.
             operands = [value.to(x.dtype) for value, x in zip(operands, node.inputs, strict=True)]
         operands = [value.to(dtypes.working(x.dtype)) for value, x in zip(operands, node.inputs, strict=True)]
+        if node.op is ew.SUB and all(uniform_value(x) is None for x in node.inputs):
+            operands = [self.rounded(x, value) for value, x in zip(operands, node.inputs, strict=True)]
         # The short forms of these err by an absolute amount, which a caller would see in small results.
         fast = not self.exact and not (self.final and node.op in (ew.ERF, ew.TANH, ew.POW))
         return scalar.apply(node.op.name, operands, fast=fast)
+
+    def rounded(self, node: Node, value: k.Value) -> k.Value:
+        """`value` as memory would hold it. A product that merged with a subtraction would keep its lost
+        digits, and x - max(x) would not be 0. Here it merges with adding 0 instead, which rounds it."""
+        while self.storage(node) is None and (node.op in PLAIN_VIEWS or node.op in (ew.CONVERT, ew.NEG)):
+            node = node.inputs[0]
+        is_product = self.storage(node) is None and node.op in (ew.MUL, ew.DIV)
+        return value + 0.0 if is_product and value.dtype in dtypes.FLOATS else value
 
     def _constant(self, node: Node, site: Site) -> k.Value:
         value = node.attrs["value"]

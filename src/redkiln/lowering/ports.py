@@ -126,7 +126,7 @@ class Logits(Transform):
 
     def apply(self, site: Site, value: k.Value) -> k.Value:
         self.evaluator.bound[self.scores] = value
-        return self.evaluator.at(self.logits, self._site(site))
+        return self.evaluator.rounded(self.logits, self.evaluator.at(self.logits, self._site(site)))
 
 
 def reduction(combiner: str, dtype: DType) -> Reduction:

@@ -22,6 +22,7 @@ class _Match:
     scores: Node
     transform: list[Node]  # from the scores to the logits, in order
     nan_is_zero: bool
+    blanked: Node | None  # true for the rows whose weights are replaced by 0
 
 
 def fuse_attention(graph: Graph) -> None:
@@ -38,7 +39,8 @@ def fuse_attention(graph: Graph) -> None:
         for step in match.transform:
             rebuilt[step] = step.op(*(rebuilt.get(x) or new(x) for x in step.inputs), **step.attrs)
         logits = build.reshape(list(rebuilt.values())[-1], node.inputs[0].shape)
-        return ATTENTION(logits, new(node.inputs[1]), nan_is_zero=match.nan_is_zero)
+        result = ATTENTION(logits, new(node.inputs[1]), nan_is_zero=match.nan_is_zero)
+        return result if match.blanked is None else build.where(new(match.blanked), 0, result)
 
     if matches:
         graph.rewrite(replace)
@@ -70,8 +72,11 @@ def _match(product: Node, users: Users) -> _Match | None:
         wanted = {"axes": (operand.rank - 1,), "combiner": combiner}
         return node.op is REDUCE and node.inputs == (operand,) and node.attrs == wanted
 
-    weights, nan_is_zero = product.inputs[0], False
-    if choice := through(weights, ew.WHERE):
+    weights, nan_is_zero, blanked = product.inputs[0], False, None
+    choice = through(weights, ew.WHERE)
+    if choice and _is_per_row(choice[0], weights) and uniform_value(choice[1]) == 0:
+        blanked, weights = choice[0].inputs[0], choice[2]
+    elif choice:
         negated = through(choice[0], ew.NOT)
         weights, otherwise = choice[:0:-1] if negated else choice[1:]
         if through((negated or choice)[0], ew.EQUAL) != (weights, weights) or uniform_value(otherwise) != 0:
@@ -94,8 +99,13 @@ def _match(product: Node, users: Users) -> _Match | None:
             user in hidden and user is not node for node in hidden - {product} for user in users[node]
         )
         if fits and private and product.inputs[1] not in hidden and 0 not in scores.shape:
-            return _Match(scores, transform, nan_is_zero)
+            return _Match(scores, transform, nan_is_zero, blanked)
     return None
+
+
+def _is_per_row(condition: Node, weights: Node) -> bool:
+    is_spread = condition.op is BROADCAST and condition.inputs[0].shape[-1] == 1
+    return is_spread and condition.shape == weights.shape
 
 
 def _lowest(operands: tuple[Node, ...]) -> bool:
