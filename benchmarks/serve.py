@@ -5,23 +5,29 @@ python benchmarks/serve.py [--device cuda] [yolo.onnx:yologeneric rtdetr.onnx:df
 
 import argparse
 import contextlib
+import functools
 import json
+import multiprocessing
 import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import zmq
 
-from redkiln.serve.detector import Inputs
+from redkiln.serve.detector import Detector, Inputs
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import models
+
+CLIENTS = 8
+RATE = 30  # frames a second, for each
+FORK = multiprocessing.get_context("fork")
+ENOUGH = FORK.Event()
 
 
 class Client:
@@ -67,27 +73,59 @@ def server_process(folder, device):
             process.terminate()
 
 
+def picture(shape, dtype):
+    """Not `np.zeros`, whose pages are all one page."""
+    return np.linspace(0, 1, np.prod(shape)).reshape(shape).astype(dtype)
+
+
 def idle_model(frame):
-    """It reads one pixel and gives what a YOLO gives, so all of a request's time counts as added."""
-    m = models.Model()
+    """It reads one pixel and gives what a YOLO gives.
+
+    The scene has three objects, with ten overlapping boxes on each.
+    """
+    m, table = models.Model(), np.zeros((1, 84, 2100), np.float32)
+    for number in range(30):
+        centre = np.array([(30, 200), (200, 30), (250, 250)][number % 3]) + number / 10
+        table[0, :5, number * 60] = *centre, 30, 40, 0.5 + number / 100
     pixel = m.Cast(m.Slice(m.input(value=frame), [0] * 4, [1] * 4), to=1)
-    return m.proto(m.Add(m.Reshape(pixel, [1]), np.zeros((1, 84, 2100), np.float32))).SerializeToString()
+    return m.proto(m.Add(m.Reshape(pixel, [1]), table)).SerializeToString()
 
 
-def round_trips(clients, frame, until, pause):
-    """Milliseconds. Each client rests for `pause` on average, as one does that waits for its cameras."""
+def answer_at_once(endpoint):
+    """No server can be quicker than this one."""
+    socket = zmq.Context().socket(zmq.REP)
+    socket.bind(endpoint)
+    while True:
+        is_frame = len(socket.recv_multipart(copy=False)) == 2
+        socket.send(bytes(480) if is_frame else b'{"model_available": true, "model_loaded": true}')
 
-    def work(client):
-        times = []
-        while not until():
+
+def timed(action, pause, until):
+    """Milliseconds. It rests for `pause` on average, as a detector does that waits for its cameras."""
+    times = []
+    while not until():
+        if pause:
             time.sleep(random.uniform(0, 2 * pause))
-            start = time.perf_counter()
-            assert client.detect(frame) is not None
-            times.append((time.perf_counter() - start) * 1000)
-        return times
+        start = time.perf_counter()
+        assert action() is not None
+        times.append((time.perf_counter() - start) * 1000)
+    return times
 
-    with ThreadPoolExecutor(len(clients)) as pool:
-        return np.concatenate(list(pool.map(work, clients)))
+
+def camera(endpoint, name, model_type, frame, pause):
+    client = Client(endpoint, name, None, model_type)
+    return timed(lambda: client.detect(frame), pause, ENOUGH.is_set)
+
+
+def round_trips(cameras, meanwhile, *job):
+    """The times of all clients, each of which is a process, while `meanwhile` runs."""
+    ENOUGH.clear()
+    results = cameras.starmap_async(camera, [job] * CLIENTS, chunksize=1)
+    try:
+        meanwhile()
+    finally:
+        ENOUGH.set()
+    return np.concatenate(results.get())
 
 
 def summary(times):
@@ -96,43 +134,63 @@ def summary(times):
     )
 
 
-def after(seconds):
-    end = time.monotonic() + seconds
-    return lambda: time.monotonic() > end
-
-
-def first_detection(endpoint, path, model_type):
-    inputs, start = Inputs.of(path), time.monotonic()
-    client, frame = (
-        Client(endpoint, path.name, path.read_bytes(), model_type),
-        np.zeros(inputs.shape, inputs.image.dtype),
-    )
+def first_detection(endpoint, path, model_type, frame):
+    start = time.monotonic()
+    client = Client(endpoint, path.name, path.read_bytes(), model_type)
     answered = time.monotonic() - start
-    for _ in range(6000):
-        if client.detect(frame) is not None:
-            return f"{path.name}: handshake after {answered:.1f} s, first result after {time.monotonic() - start:.1f} s"
+    while client.detect(frame) is None:
+        if time.monotonic() > start + 600:
+            raise TimeoutError(f"{path} is never served")
         time.sleep(0.1)
-    raise TimeoutError(f"{path} is never served")
+    print(f"{path.name}: handshake after {answered:.1f} s, result after {time.monotonic() - start:.1f} s")
+
+
+def run_alone(path, device, frame, seconds):
+    """The median milliseconds of `Program.run` in this process."""
+    detector = Detector(path, Inputs.of(path), frame.shape, device, "model")
+    run, end = functools.partial(detector.program.run, detector._feed), time.monotonic() + seconds
+    return np.median(timed(run, 1 / RATE / CLIENTS, lambda: time.monotonic() > end))
+
+
+def measure(options, folder, endpoint, cameras):
+    wait = functools.partial(time.sleep, options.seconds)
+
+    def show_added(name, model_type, frame):
+        alone = run_alone(Path(folder, "models", name), options.device, frame, options.seconds / 3)
+        # Frames that wait for each other's runs would measure the model, so it is busy a fifth of the time.
+        rate = min(RATE, 1000 / (5 * CLIENTS * alone))
+        times = round_trips(cameras, wait, endpoint, name, model_type, frame, 1 / rate)
+        print(f"  {rate:.1f} frames/s each: {summary(times)}")
+        print(f"  added to the {alone:.2f} ms of Program.run: {np.median(times) - alone:.2f} ms")
+
+    for frame in (picture((1, 320, 320, 3), np.uint8), picture((1, 3, 320, 320), np.float32)):
+        idle = f"{frame.dtype}.onnx", "yologeneric", frame
+        assert np.count_nonzero(Client(endpoint, idle[0], idle_model(frame)).detect(frame)[:, 1]) == 3
+        print(f"{frame.dtype} frames, {CLIENTS} clients, a model that only writes its outputs")
+        show_added(*idle)
+        print(f"  ZMQ alone: {summary(round_trips(cameras, wait, f'ipc://{folder}/bare', *idle, 1 / RATE))}")
+        times = round_trips(cameras, functools.partial(time.sleep, 1), endpoint, *idle, 0)
+        print(f"  no rest: {len(times)} frames/s, {summary(times)}")
+    for text, _, model_type in (text.rpartition(":") for text in options.models):
+        inputs = Inputs.of(path := Path(text))
+        frame = picture(inputs.shape, inputs.image.dtype)
+        cold = functools.partial(first_detection, endpoint, path, model_type, frame)
+        print(f"  other clients meanwhile: {summary(round_trips(cameras, cold, endpoint, *idle, 1 / 5))}")
+        show_added(path.name, model_type, frame)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", help="PATH:MODEL_TYPE")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--seconds", type=float, default=4, help="for each figure")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, server_process(folder, options.device) as (_, endpoint):
-        for frame in (np.zeros((1, 320, 320, 3), np.uint8), np.zeros((1, 3, 320, 320), np.float32)):
-            clients = [Client(endpoint, f"{frame.dtype}.onnx", idle_model(frame)) for _ in range(8)]
-            print(
-                f"{frame.dtype}, 8 clients at 30 frames/s: {summary(round_trips(clients, frame, after(4), 1 / 30))}"
-            )
-            times = round_trips(clients, frame, after(2), 0)
-            print(f"{frame.dtype}, 8 clients with no rest: {len(times) / 2:.0f} frames/s, {summary(times)}")
-        for path, _, model_type in (text.rpartition(":") for text in options.models):
-            with ThreadPoolExecutor(1) as pool:
-                cold = pool.submit(first_detection, endpoint, Path(path), model_type)
-                times = round_trips(clients, frame, cold.done, 1 / 5)
-            print(f"{cold.result()}; the other clients meanwhile: {summary(times)}")
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as folder, FORK.Pool(CLIENTS) as cameras:
+        FORK.Process(target=answer_at_once, args=[f"ipc://{folder}/bare"], daemon=True).start()
+        os.environ["REDKILN_CACHE_DIR"] = f"{folder}/cache"
+        with server_process(folder, options.device) as (_, endpoint):
+            measure(options, folder, endpoint, cameras)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class _Found(NamedTuple):
 def _confident(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Of [candidates, classes]: the candidates that count, their classes and their scores."""
     best = scores.max(axis=1)
-    chosen = np.flatnonzero(best > _LEAST_SCORE)
+    (chosen,) = (best > _LEAST_SCORE).nonzero()
     return chosen, scores[chosen].argmax(axis=1), best[chosen]
 
 
@@ -40,23 +40,28 @@ def _suppress(found: _Found) -> _Found:
 
     People have tuned their thresholds and filters on what comes of that, so this does the same.
     """
-    order = np.argsort(-found.scores, kind="stable")
-    boxes = found.corners[order].astype(np.float64)
-    low, high, areas = boxes[:, :2], boxes[:, :2] + boxes[:, 2:], boxes[:, 2] * boxes[:, 3]
-    kept: list[int] = []
-    alive = np.ones(len(order), bool)
-    while len(kept) < RESULT_SHAPE[0] and alive.any():
-        best = int(alive.argmax())
-        kept.append(order[best])
-        sides = np.maximum(np.minimum(high, high[best]) - np.maximum(low, low[best]), 0)
-        shared = sides[:, 0] * sides[:, 1]
-        alive &= shared <= _MOST_OVERLAP * (areas + areas[best] - shared)
-        alive[best] = False
-    return _Found(*(part[kept] for part in found))
+    # A scene has some dozens of boxes, which plain numbers get through sooner than arrays.
+    scores, boxes = found.scores.tolist(), found.corners.tolist()
+    kept: dict[int, tuple[float, ...]] = {}
+    for index in sorted(range(len(scores)), key=scores.__getitem__, reverse=True):
+        left, top, width, height = boxes[index]
+        right, bottom, area = left + width, top + height, width * height
+        for x0, y0, x1, y1, other in kept.values():
+            across = (right if right < x1 else x1) - (left if left > x0 else x0)
+            down = (bottom if bottom < y1 else y1) - (top if top > y0 else y0)
+            shared = across * down if across > 0 and down > 0 else 0
+            if not shared <= _MOST_OVERLAP * (area + other - shared):
+                break
+        else:
+            kept[index] = left, top, right, bottom, area
+            if len(kept) == RESULT_SHAPE[0]:
+                break
+    chosen = np.array(list(kept), np.intp)
+    return _Found(found.classes[chosen], found.scores[chosen], found.corners[chosen])
 
 
 def _in_fractions(found: _Found, width: int, height: int) -> _Found:
-    return found._replace(corners=found.corners / [width, height, width, height])
+    return _Found(found.classes, found.scores, found.corners / [width, height, width, height])
 
 
 def _yolo(outputs: Outputs, width: int, height: int) -> _Found:

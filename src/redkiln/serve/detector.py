@@ -3,10 +3,12 @@
 Run as a program, it compiles a model into the cache, where the server then finds it.
 """
 
+import functools
 import json
 import os
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from redkiln.runtime.program.inputs import describe
 from redkiln.serve.decoding import decode
 
 Shape = tuple[int, ...]
+_WARM_UPS = 5  # The first runs set up memory and graphs, and check a GPU's replay of them.
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Inputs:
             )
         return cls(images[0], others[0] if others else None)
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape | None:
         """That of a frame, if the model fixes it."""
         first, *rest = self.image.shape or (None, None)
@@ -51,6 +54,8 @@ class Inputs:
 
     def check(self, tensor: np.ndarray) -> None:
         port = self.image
+        if tensor.shape == self.shape and tensor.dtype == port.dtype:
+            return
         pairs = zip(port.shape or (), tensor.shape, strict=False)
         fits = tensor.dtype == port.dtype or {tensor.dtype, port.dtype} <= dtypes.FLOATS
         if not fits or any(isinstance(wanted, int) and wanted != given for wanted, given in pairs):
@@ -72,12 +77,21 @@ class Detector:
             self._feed[inputs.sizes.name] = np.array([[self._height, self._width]], inputs.sizes.dtype)
         shapes = {name: array.shape for name, array in self._feed.items()}
         self.program: Program = compiler.compile(path, device, shapes=shapes, precision=precision)
-        for _ in range(2):  # The first runs set up memory and graphs.
-            self.program.run(self._feed)
+        self.seconds = 0.0  # of the last run
+        for _ in range(_WARM_UPS):
+            self._run(self._feed)
+            if self.seconds > 1:  # What is set up next is nothing beside this.
+                break
+
+    def _run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+        start = time.perf_counter()
+        outputs = self.program.run(feed)
+        self.seconds = time.perf_counter() - start
+        return list(outputs.values())
 
     def detect(self, tensor: np.ndarray, model_type: str) -> np.ndarray:
         feed = self._feed | {self._image.name: tensor.astype(self._image.dtype, copy=False)}
-        return decode(model_type, list(self.program.run(feed).values()), self._width, self._height)
+        return decode(model_type, self._run(feed), self._width, self._height)
 
 
 def _end_with_parent() -> None:

@@ -53,9 +53,13 @@ class Load:
     future: Future[Loaded]
     started: float = field(default_factory=time.monotonic)
 
+    _result: Loaded | None = None
+
     @property
     def result(self) -> Loaded | None:
-        return self.future.result() if self.future.done() and not self.future.exception() else None
+        if self._result is None and self.future.done() and not self.future.exception():
+            self._result = self.future.result()
+        return self._result
 
 
 class Loader:
@@ -168,7 +172,7 @@ class Models:
 
     def for_frames(self, name: str, shape: Shape | None = None) -> Load:
         load = self._loads.get((name, shape))
-        failed = load and load.future.done() and not load.result
+        failed = load and not load.result and load.future.done() and load.future.exception()
         if load is None or (failed and time.monotonic() > load.started + _RETRY_SECONDS):
             return self._start(name, shape)
         self._loads.move_to_end((name, shape))

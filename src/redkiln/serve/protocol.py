@@ -1,10 +1,11 @@
 """Frigate's requests and our replies, as frames of bytes."""
 
+import functools
 import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,9 +30,17 @@ class Handshake:
         return "model_available" if self.data is None else "model_saved"
 
 
-@dataclass(frozen=True)
-class Detection:
+class Detection(NamedTuple):
     tensor: np.ndarray
+    model_type: str
+
+
+class _Form(NamedTuple):
+    """What a detection's header says."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    size: int
     model_type: str
 
 
@@ -44,19 +53,29 @@ def parse(frames: Sequence[memoryview]) -> Handshake | Detection:
         raise InputError(
             f"A request is a header of at most {MOST_HEADER_BYTES:,} bytes, and at most one more frame."
         )
+    header = _header(bytes(frames[0]))
+    if isinstance(header, _Form):
+        if len(frames) < 2 or len(frames[1]) != header.size:
+            raise InputError(
+                f"A second frame must hold the {header.size:,} bytes of {header.dtype}{list(header.shape)}."
+            )
+        return Detection(np.ndarray(header.shape, header.dtype, frames[1]), header.model_type)
+    if header.get("model_request"):
+        return Handshake(_name(header))
+    if len(frames) < 2 or not len(frames[1]):
+        raise BadHandshake("The model's bytes must follow in a second frame.")
+    return Handshake(_name(header), frames[1])
+
+
+@functools.lru_cache(16)  # A client sends the same one with every frame.
+def _header(text: bytes) -> _Form | dict[str, Any]:
     try:
-        header = json.loads(bytes(frames[0]))
+        header = json.loads(text)
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict):
         raise InputError("A request must start with a JSON object.")
-    if header.get("model_request"):
-        return Handshake(_name(header))
-    if header.get("model_data"):
-        if len(frames) < 2 or not len(frames[1]):
-            raise BadHandshake("The model's bytes must follow in a second frame.")
-        return Handshake(_name(header), frames[1])
-    return _detection(header, frames[1:])
+    return header if header.get("model_request") or header.get("model_data") else _form(header)
 
 
 def _name(header: dict[str, Any]) -> str:
@@ -67,7 +86,7 @@ def _name(header: dict[str, Any]) -> str:
     return name
 
 
-def _detection(header: dict[str, Any], rest: Sequence[memoryview]) -> Detection:
+def _form(header: dict[str, Any]) -> _Form:
     shape, name, model_type = header.get("shape"), header.get("dtype"), header.get("model_type", "")
     if not (isinstance(shape, list) and len(shape) == 4 and all(type(n) is int and n > 0 for n in shape)):
         raise InputError(f"shape must be four positive numbers, not {shape!a:.80}.")
@@ -78,9 +97,7 @@ def _detection(header: dict[str, Any], rest: Sequence[memoryview]) -> Detection:
     size = math.prod(shape) * _TYPES[name].itemsize
     if size > MOST_FRAME_BYTES:
         raise InputError(f"A tensor may have at most {MOST_FRAME_BYTES:,} bytes.")
-    if not rest or len(rest[0]) != size:
-        raise InputError(f"A second frame must hold the {size:,} bytes of {name}{shape}.")
-    return Detection(np.frombuffer(rest[0], _TYPES[name]).reshape(shape), model_type)
+    return _Form(tuple(shape), _TYPES[name], size, model_type)
 
 
 def handshake_reply(flag: str, error: str | None = None) -> list[bytes]:

@@ -1,7 +1,6 @@
-"""The socket and its loop. Nothing here waits for a model: other threads hand their replies back."""
+"""The socket and its loop. Only a quick model runs here: other threads hand their replies back."""
 
 import contextlib
-import functools
 import logging
 import os
 import socket
@@ -26,6 +25,9 @@ _STRANGER_SECONDS = 2.0
 _MOST_CLIENTS = 4096
 _MOST_QUEUED = 64  # frames, for one model
 _QUIET_SECONDS = 60
+# Handing a frame to a thread and back costs about 0.2 ms, which only a slower model does not feel.
+_QUICK_SECONDS = 0.01
+_MORE = int(zmq.SNDMORE)
 _log = logging.getLogger("redkiln")
 
 Address = tuple[bytes, ...]  # the frames before a request, which lead its reply back
@@ -112,10 +114,15 @@ class Server:
             raise self._failure
 
     def _send(self, address: Address, reply: list[bytes]) -> None:
-        self._socket.send_multipart([*address, *reply])
+        # pyzmq's calls for whole messages take several times as long as these.
+        for frame in (*address, *reply[:-1]):
+            self._socket.send(frame, _MORE)
+        self._socket.send(reply[-1])
 
     def _receive(self) -> None:
-        frames = [frame.buffer for frame in self._socket.recv_multipart(copy=False)]
+        frames = [(frame := self._socket.recv(copy=False)).buffer]
+        while frame.more:
+            frames.append((frame := self._socket.recv(copy=False)).buffer)
         start = next((place + 1 for place, frame in enumerate(frames[:8]) if not len(frame)), 1)
         address, request = tuple(map(bytes, frames[:start])), None
         try:
@@ -188,21 +195,26 @@ class Server:
             )
         if self._queued[name] >= _MOST_QUEUED:
             raise InputError(f"Frames for {name} come faster than it runs. Use a smaller model, or fp16.")
-        self._queued[name] += 1
-        loaded.thread.submit(functools.partial(self._work, address, name, loaded.detector, request))
+        if loaded.detector.seconds < _QUICK_SECONDS and not self._queued[name]:
+            self._send(address, self._answer(loaded.detector, request))
+        else:
+            self._queued[name] += 1
+            loaded.thread.submit(self._work, address, name, loaded.detector, request)
 
     def _work(self, address: Address, name: str, detector: Detector, request: Detection) -> None:
+        self._finished.append((address, name, self._answer(detector, request)))
+        self._wake()
+
+    def _answer(self, detector: Detector, request: Detection) -> list[bytes]:
         try:
-            reply = [detector.detect(request.tensor, request.model_type).tobytes()]
+            return [detector.detect(request.tensor, request.model_type).tobytes()]
         except Exception as error:  # Whatever it is, the client must get an answer.
             problem = str(error) if isinstance(error, Error) else f"Internal error: {error!r}"
             self._report(problem)
-            reply = protocol.error_reply(problem)
             if isinstance(error, DriverError) and not isinstance(error, OutOfMemoryError):
                 self._failure = error
                 self.stop()
-        self._finished.append((address, name, reply))
-        self._wake()
+            return protocol.error_reply(problem)
 
     def _report(self, problem: str) -> None:
         """A fault that comes with every frame must not fill the disk."""
