@@ -180,6 +180,26 @@ def test_a_barrier_waits_for_buffers_only_after_a_store_to_one(chip):
 
 
 @pytest.mark.ci
+@pytest.mark.parametrize("backend", ["llvm", "cpp"])
+@pytest.mark.parametrize("chip", ["gfx900", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"])
+def test_one_threads_fence_publishes_the_stores_of_every_wave(chip, backend):
+    """The sequences are those of the memory model in LLVM's AMDGPU guide. No emulator can tell them apart."""
+
+    def body(parts, arrivals):
+        parts[k.thread_id()] = 1.0
+        k.barrier()
+        if k.thread_id() == 0:
+            k.fence()
+            arrivals.atomic("add", 0, 1)
+
+    code = "\n".join(disassemble(build(k.function(body), chip, [F32, I32], 256, backend)))
+    stored, after_barrier = code.partition("_store_")[2].partition("global_atomic")[0].split("s_barrier", 1)
+    assert re.search(r"vmcnt\(0\)" if chip.startswith("gfx9") else r"vscnt null, 0x0|storecnt 0x0", stored)
+    if chip == "gfx942":  # It has several L2 caches.
+        assert re.search(r"(?s)buffer_wbl2 sc1.*vmcnt\(0\)", after_barrier)
+
+
+@pytest.mark.ci
 @pytest.mark.parametrize("chip", ["gfx900", "gfx942", "gfx1100", "gfx1201"])
 def test_our_linker_agrees_with_lld(chip, tmp_path):
     backend, target = backends.get_backend("llvm"), get_target(chip)

@@ -78,6 +78,14 @@ template <int MASK> INLINE u32 shuffle_xor_word(u32 word) {
 //== ballot
 INLINE u64 ballot(bool condition) { return __ballot(condition); }
 
+//== finish_stores
+// Wait until this wave's stores, and any write-back of the L2 cache, are done. Later chips need no telling.
+INLINE void finish_stores() {
+#if defined(__GFX9__)
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#endif
+}
+
 //== schedule_fence
 INLINE void schedule_fence() { __builtin_amdgcn_sched_barrier(0); }
 

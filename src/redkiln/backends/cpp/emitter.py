@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from redkiln.backends.barriers import publishing_barriers
 from redkiln.backends.cpp import matrix
 from redkiln.backends.cpp.expressions import element, elementwise, enclosed, literal, type_name
 from redkiln.backends.cpp.memory import MemoryOps
@@ -46,6 +47,7 @@ class _Emitter:
         self.memory = MemoryOps(self.w, target)
         self._constants: set[int] = set()
         self._pinned = wmma_results(kernel)
+        self._publishing = publishing_barriers(kernel) if target.kind == "amd" else set()
         self._location = ""
 
     def function(self, symbol: str) -> str:
@@ -98,8 +100,12 @@ class _Emitter:
                 getattr(self.memory, op.name)(op)
             elif op.name in ORDER:
                 pending = f"<{op.attrs['pending']}>" if op.name == "async_wait" else ""
+                if id(op) in self._publishing:
+                    w.line("finish_stores();")
                 if self.target.async_copy or not op.name.startswith("async"):
                     w.line(f"{_ORDER.get(op.name, op.name)}{pending}();")
+                if op.name == "fence" and self.target.kind == "amd":
+                    w.line("finish_stores();")
             elif op.name in _POSITIONS:
                 w.define(op.results[0], f"int({_POSITIONS[op.name]}.{'xyz'[op.attrs.get('axis', 0)]})")
             else:

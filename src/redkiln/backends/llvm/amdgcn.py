@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from redkiln.backends.barriers import buffer_barriers, publishing_barriers
 from redkiln.backends.llvm.dialect import Access, Dialect
 from redkiln.backends.llvm.uniformity import varying_values
 from redkiln.backends.llvm.writer import FALSE, TRUE, Value, constant, i32
@@ -17,11 +18,12 @@ class _Family(NamedTuple):
     descriptor: int  # Word 3 of a buffer descriptor: 32-bit data, and a range check on the plain offset.
     has_row_xor: bool  # DPP's row_xmask, and permlanex16
     has_mixed_sign_dot: bool  # which replaces the signed one
+    leaves_stores_under_way: bool = False  # at a barrier
 
 
 _FAMILIES = {
-    "vega": _Family(0x00020000, False, False),
-    "cdna": _Family(0x00020000, False, False),
+    "vega": _Family(0x00020000, False, False, True),
+    "cdna": _Family(0x00020000, False, False, True),
     "rdna1": _Family(0x31016000, True, False),
     "rdna2": _Family(0x31016000, True, False),
     "rdna3": _Family(0x31004000, True, True),
@@ -41,6 +43,7 @@ _NEVER_NEEDED = (
     "completion-action", "lds-kernel-id", "flat-scratch-init", "workitem-id-y", "workitem-id-z",
     "cluster-id-x", "cluster-id-y", "cluster-id-z",
 )  # fmt: skip
+_VMCNT_ZERO = 0x0F70  # on gfx9
 _DPP_XOR = {1: 0xB1, 2: 0x4E, 3: 0x1B, 7: 0x141, 8: 0x128, 15: 0x140}  # quad_perm, mirrors and row_ror
 
 
@@ -60,7 +63,7 @@ class Amdgcn(Dialect):
                 self._descriptors[memory] = self.writer.call(
                     "ptr addrspace(8)", 1, "amdgcn.make.buffer.rsrc", start, *fields
                 )
-        self._buffer_barriers = self._find_buffer_barriers()
+        self._buffer_barriers, self._publishing = buffer_barriers(kernel), publishing_barriers(kernel)
         self._flushing = self._find_half_products() if target.mixed_fma_flushes else set()
 
     @staticmethod
@@ -131,26 +134,22 @@ class Amdgcn(Dialect):
 
     # Ordering
 
-    def _find_buffer_barriers(self) -> set[int]:
-        """The barriers that an access to a written buffer may precede. The others need to wait for LDS only."""
-        found: set[int] = set()
-        touched = False
-        for outer in self.kernel.body.ops:
-            ops = [outer, *(op for block in outer.blocks for op in block.walk())]
-            for op in ops:
-                touched = touched or self.use.get(op.attrs.get("memory", -1)) in ("write", "read_write")
-            found.update(id(op) for op in ops if touched and op.name == "barrier")
-        return found
+    def _finish_stores(self) -> None:
+        if self._family.leaves_stores_under_way:
+            self.writer.call_void("amdgcn.s.waitcnt", i32(_VMCNT_ZERO))
 
     def order(self, op: Op) -> None:
         w = self.writer
         if op.name == "barrier":
             spaces = "" if id(op) in self._buffer_barriers else ", !mmra !1"
             w.do(f'fence syncscope("workgroup") release{spaces}')
+            if id(op) in self._publishing:
+                self._finish_stores()
             w.call_void("amdgcn.s.barrier")
             w.do(f'fence syncscope("workgroup") acquire{spaces}')
         elif op.name == "fence":
             w.do(f"fence {self.device_scope} seq_cst")
+            self._finish_stores()  # LLVM does not count the write-back of L2 as a store, and may drop this wait.
         elif op.name == "schedule_fence":
             w.call_void("amdgcn.sched.barrier", i32(0))
 
