@@ -17,12 +17,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import zmq
 
 from redkiln.serve.detector import Detector, Inputs
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import models
 
 CLIENTS = 8
 RATE = 30  # frames a second, for each
@@ -83,12 +81,22 @@ def idle_model(frame):
 
     The scene has three objects, with ten overlapping boxes on each.
     """
-    m, table = models.Model(), np.zeros((1, 84, 2100), np.float32)
+    table = np.zeros((1, 84, 2100), np.float32)
     for number in range(30):
         centre = np.array([(30, 200), (200, 30), (250, 250)][number % 3]) + number / 10
         table[0, :5, number * 60] = *centre, 30, 40, 0.5 + number / 100
-    pixel = m.Cast(m.Slice(m.input(value=frame), [0] * 4, [1] * 4), to=1)
-    return m.proto(m.Add(m.Reshape(pixel, [1]), table)).SerializeToString()
+    kind = "uint8" if frame.dtype == np.uint8 else "float"
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 17]>
+        idle ({kind}{list(frame.shape)} frame) => (float[1, 84, 2100] found)
+        <int64[4] starts = {{0, 0, 0, 0}}, int64[4] ends = {{1, 1, 1, 1}}, int64[1] one = {{1}}> {{
+            corner = Slice(frame, starts, ends)
+            number = Cast<to = 1>(corner)
+            pixel = Reshape(number, one)
+            found = Add(pixel, table)
+        }}""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    return model.SerializeToString()
 
 
 def answer_at_once(endpoint):

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -36,6 +37,8 @@ def serve(
         raise InputError(f"the server needs {error.name}. Run: pip install 'redkiln[serve]'") from None
 
     Options(precision)
+    # A frame lets go of the interpreter some twenty times. While a model loads, each would cost 5 ms.
+    sys.setswitchinterval(1e-4)
     opened, log = open_device(device), logging.getLogger("redkiln")
     logging.basicConfig(format="%(levelname)s: %(message)s")
     log.setLevel(logging.INFO)
