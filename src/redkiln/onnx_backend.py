@@ -8,9 +8,11 @@ import onnx
 from onnx.backend import base
 
 import redkiln
-from redkiln.errors import InputError
+from redkiln.errors import InputError, UnsupportedError
 from redkiln.frontends.onnx import read
 from redkiln.runtime import Program, open_device
+
+_COMPARISONS = "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
 
 
 class Prepared(base.BackendRep):
@@ -36,6 +38,7 @@ class Backend(base.Backend):
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **_: Any) -> bool:
         try:
             read(model)
+            _refuse_random_choices(model)
         except redkiln.Error:
             return False
         return True
@@ -43,6 +46,7 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prepared:
         """`device` is ONNX's "CPU" or "CUDA:N", or any of redkiln's. The options are those of `compile`."""
+        _refuse_random_choices(model)
         known = {
             name: options[name] for name in ("shapes", "precision", "backend", "tune") if name in options
         }
@@ -72,6 +76,19 @@ class Backend(base.Backend):
         graph = helper.make_graph([node], "node", ports, results)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid(node.domain, version)])
         return cls.run_model(model, feed, device, **options)
+
+
+def _refuse_random_choices(model: onnx.ModelProto) -> None:
+    """This interface serves comparisons with stored values, and ONNX does not define its random numbers."""
+    nodes = model.graph.node if isinstance(model, onnx.ModelProto) else ()
+    compared = {name for node in nodes if node.op_type in _COMPARISONS for name in node.input}
+    for node in nodes:
+        is_tossed = node.op_type.startswith("RandomUniform") and compared.intersection(node.output)
+        if is_tossed or node.op_type in ("Bernoulli", "Multinomial"):
+            raise UnsupportedError(
+                f"node {node.name!r} ({node.op_type}) makes a random choice, which no stored result can "
+                "match. Run the model with redkiln.compile instead of ONNX's backend interface."
+            )
 
 
 def _named(inputs: Any, names: list[str]) -> dict[str, np.ndarray]:

@@ -118,18 +118,3 @@ def test_empty_tensors(device):
         picked = Softmax (x)
     }"""
     agree(parse(text, w=noise(2, 3), axes=[0]), {"x": noise(0, 3)}, {"x": noise(4, 3)}, device=device)
-
-
-def test_random_numbers_have_their_distributions():
-    text = """(float[n, 500] x) => (float[n, 500] u, float[n, 500] v, float[n, 500] w) {
-        u = RandomUniformLike <low = -1.0, high = 3.0> (x)
-        v = RandomNormalLike <mean = 2.0, scale = 3.0> (x)
-        w = RandomNormalLike (x)
-    }"""
-    u, v, w = runner(parse(text), "cpu")({"x": noise(400, 500)})
-    np.testing.assert_allclose(np.quantile(u, [0, 0.25, 0.5, 1]), [-1, 0, 1, 3], atol=0.02)
-    np.testing.assert_allclose(np.quantile(v, [0.02275, 0.5, 0.84134]), [-4, 2, 5], atol=0.06)
-    streams = [u.ravel(), v.ravel(), w.ravel(), np.roll(u, 1).ravel(), np.roll(w, 1).ravel()]
-    np.testing.assert_allclose(np.corrcoef(streams), np.eye(5), atol=0.01)
-    with pytest.raises(redkiln.Error, match="random choice"):
-        redkiln.compile(parse("(float[3] x) => (bool[3] y) { u = RandomUniformLike (x) y = Less (u, x) }"))

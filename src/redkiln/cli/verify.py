@@ -39,7 +39,8 @@ def verify(
 
     from redkiln.compiler.api import planner_for
     from redkiln.compiler.shapes import checked_shapes, request_for
-    from redkiln.compiler.verification import Verifier, relative_error
+    from redkiln.compiler.verification import Verifier, relative_error, run_as_reference
+    from redkiln.plan.model import DRAW
 
     if common.is_bundle(model):
         raise InputError(f"{model} is a bundle. Give the model that it was built from.")
@@ -50,7 +51,7 @@ def verify(
     feed = common.read_inputs(inputs, program, shapes)
     if inputs is None and feed:
         print("No --inputs were given, so random ones are used.", file=sys.stderr)
-    results, signature = program.run(feed), program.signature
+    results, signature = run_as_reference(program, feed), program.signature
     planner = planner_for(model, program.device, precision, backend, kept)
     request = request_for(
         signature, checked_shapes(signature, shapes), {name: x.shape for name, x in feed.items()}
@@ -60,7 +61,8 @@ def verify(
         kinds = {x.dtype for x in (*feed.values(), *results.values(), *stored)} | {planner.options.narrow}
         tolerance = max(1e-4, *(_TOLERANCES.get(str(kind), 0) for kind in kinds))
 
-    verifier, expected = None, _onnx_runtime(model, feed)
+    is_random = any(x.name == DRAW for plan in program.plans for x in plan.inputs)
+    verifier, expected = None, None if is_random else _onnx_runtime(model, feed)
     print(
         f"{program.device.name} against {_EVALUATOR if expected is None else 'ONNX Runtime'}, tolerance {tolerance:g}:"
     )

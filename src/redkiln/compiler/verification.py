@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,9 +17,17 @@ from redkiln.graph.evaluate import evaluate
 from redkiln.graph.ir import INPUT
 from redkiln.graph.passes import optimise
 from redkiln.plan import Port
+from redkiln.plan.model import DRAW
 from redkiln.runtime import Program
 
 _GROSS = 0.1
+_ONE_DRAW = np.zeros((1, 2), np.uint32)
+
+
+def run_as_reference(program: Program, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """With the random numbers that the Verifier's evaluator draws."""
+    program._draws = itertools.repeat(_ONE_DRAW)
+    return program.run(feed)
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -44,7 +53,7 @@ class Verifier:
         self._planner, self._request, self._feed = planner, request, feed
         graph = self._graph()
         self._nodes, self._users = graph.nodes(), graph.users()
-        self._values = evaluate(graph.outputs.values(), feed, graph.env.examples)
+        self._values = evaluate(graph.outputs.values(), {**feed, DRAW: _ONE_DRAW}, graph.env.examples)
         self.expected = {name: self._values[node] for name, node in graph.outputs.items()}
         self._varying: set[Node] = set()
         for node in self._nodes:
@@ -79,7 +88,7 @@ class Verifier:
         assert planner.device is not None
         signature = dataclasses.replace(planner.source.signature, outputs=ports)
         with Program(signature, planner.device, [planner.assemble(graph, planner.choices())]) as program:
-            results = program.run(self._feed).values()
+            results = run_as_reference(program, self._feed).values()
         return max(
             relative_error(x, self._values[node]) for x, (_, node) in zip(results, open_ends, strict=True)
         )

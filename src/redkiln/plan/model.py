@@ -12,6 +12,8 @@ from redkiln.dtypes import DType
 from redkiln.symbolic import Dim, Guard, Shape
 
 Access: TypeAlias = Literal["read", "write", "read_write", "dead"]
+# An input of plans with random operators, uint32[1, 2]. The Program gives it, and not the caller.
+DRAW = "redkiln.draw"
 
 
 @dataclass(frozen=True)

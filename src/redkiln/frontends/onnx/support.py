@@ -12,7 +12,6 @@ from redkiln.graph import limits
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _NAMES_SHOWN = 3
-_COMPARISONS = "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
 
 
 def check(body: Body, opsets: Mapping[str, int], functions: Functions, custom: Collection[str] = ()) -> None:
@@ -52,13 +51,7 @@ def _count_nodes(body: Body, functions: Functions, outer: tuple[Body, ...], know
 def _problems(
     body: Body, opsets: Mapping[str, int], functions: Functions, custom: Collection[str]
 ) -> Iterator[tuple[str, str]]:
-    compared = {
-        name for statement in body.statements if statement.op in _COMPARISONS for name in statement.inputs
-    }
     for statement in body.statements:
-        if statement.op.startswith("RandomUniform") and compared.intersection(statement.outputs):
-            problem = "as a random choice, which would be the same in every run"
-            yield f"{statement.op} (opset {opsets.get('', 1)}) {problem}", statement.name
         if statement.full_op in custom:
             continue
         if function := functions.get((statement.domain, statement.op, statement.overload)):

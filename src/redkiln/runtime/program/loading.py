@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from redkiln import settings
 from redkiln.plan import Binary, Buffer, Plan, Pointer, Segment, Tensor
+from redkiln.plan.model import DRAW
 from redkiln.plan.packing import pack
 from redkiln.runtime.device import Device
 from redkiln.runtime.drivers.operations import ALIGNMENT, Function, Span
@@ -68,6 +69,7 @@ class Library:
 class LoadedPlan:
     def __init__(self, plan: Plan, library: Library) -> None:
         self.plan = plan
+        self.draws = any(tensor.name == DRAW for tensor in plan.inputs)
         self.functions, self.weights = library.functions(plan), library.weights(plan)
         early = {var.name for tensor in plan.inputs for var in variables(*tensor.shape)}
         tensors, buffers = plan.inputs + plan.outputs, plan.buffers

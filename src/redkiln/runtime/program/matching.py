@@ -8,6 +8,7 @@ import numpy as np
 
 from redkiln.errors import InputError
 from redkiln.plan import Plan
+from redkiln.plan.model import DRAW
 from redkiln.symbolic import Dim, Expr, Guard, Var, evaluate, variables
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -32,7 +33,7 @@ def bind(plan: Plan, shapes: Shapes) -> dict[str, int] | list[str]:
     sizes: dict[str, int] = {}
     culprits = [name for name in plan.fixed_inputs if name not in shapes]
     for tensor in plan.inputs:
-        shape = shapes.get(tensor.name)
+        shape = (1, 2) if tensor.name == DRAW else shapes.get(tensor.name)
         if shape is None or len(shape) != len(tensor.shape):
             culprits.append(tensor.name)
             continue
@@ -71,7 +72,7 @@ def _limits(guards: Sequence[Guard]) -> tuple[dict[str, list[int]], list[Guard]]
 
 def served(plan: Plan) -> str:
     ranges, others = _limits(plan.guards)
-    parts = [f"{tensor.name} = [{', '.join(map(str, tensor.shape))}]" for tensor in plan.inputs]
+    parts = [f"{x.name} = [{', '.join(map(str, x.shape))}]" for x in plan.inputs if x.name != DRAW]
     parts += (
         f"{name} = the values {value.ravel()[:16].tolist()}" for name, value in plan.fixed_inputs.items()
     )

@@ -15,6 +15,7 @@ import numpy as np
 from redkiln import settings
 from redkiln.errors import InputError
 from redkiln.plan import Launch, Plan, Signature
+from redkiln.plan.model import DRAW
 from redkiln.runtime import dlpack
 from redkiln.runtime.buffer import Buffer, Closeable, foreign_array
 from redkiln.runtime.capture import check_unsafe, forbid_in_callback
@@ -26,6 +27,7 @@ from redkiln.runtime.lane import Lane
 from redkiln.runtime.locks import Lock
 from redkiln.runtime.program import distrust, timing
 from redkiln.runtime.program.catalogue import Catalogue, Planner
+from redkiln.runtime.program.draws import draws
 from redkiln.runtime.program.execution import Execution
 from redkiln.runtime.program.inputs import Value, check_inputs
 from redkiln.runtime.program.loading import Layout, LoadedPlan
@@ -63,6 +65,7 @@ class Program(Closeable):
         self._lanes: weakref.WeakSet[Lane] = weakref.WeakSet()  # of callers' streams
         self._lock = Lock()
         self._event: Any = None
+        self._draws = draws()
         self._trusts_graphs = True
         self._trust: weakref.WeakKeyDictionary[LoadedPlan, distrust.Trust] = weakref.WeakKeyDictionary()
         self._ran: Sequence[Sequence[Launch]] | None = None
@@ -222,10 +225,13 @@ class Program(Closeable):
         if workspace.pending and workspace.pending[0] is not lane.handle:
             lane.driver.wait(lane.handle, workspace.pending[1])
         was_dirty = workspace.dirty
-        execution = Execution(self.device, layout, workspace, lane, inputs, blocking)
+        execution = Execution(self.device, layout, workspace, lane, self._drawn(layout, inputs), blocking)
         if was_dirty and blocking and execution.status:
             execution.status.reset()
         return execution
+
+    def _drawn(self, layout: Layout, inputs: Mapping[str, Value]) -> Mapping[str, Value]:
+        return {**inputs, DRAW: next(self._draws)} if layout.loaded.draws else inputs
 
     def _walk(self, execution: Execution) -> Walk:
         walk = execution.walk(Walk)
@@ -265,6 +271,7 @@ class Program(Closeable):
         if self._catalogue is None:
             raise self._closed()
         workspace = Workspace(self._context)
+        inputs = self._drawn(layout, inputs)
         execution = Execution(self.device, layout, workspace, stream._lane, inputs, blocking=False)
         execution.bind_outputs(given)
         walk = execution.walk(Recording)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from redkiln.errors import ModelError, UnsupportedError
 from redkiln.frontends.onnx.ops.shapes import unsqueezed
 from redkiln.frontends.onnx.registry import Call, Ints, Value, operator
+from redkiln.frontends.onnx.scope import Scope
 from redkiln.frontends.onnx.syntax import Body
 from redkiln.frontends.values import depends_on_data, depends_on_inputs
 from redkiln.graph import Node, control
@@ -57,7 +58,7 @@ def loop(
     def turn(number: Node, *carried: Value) -> list[Value]:
         """Whether to go on, the next carried values, and the rows."""
         shaped = b.reshape(true, going.shape) if going else true
-        again, *results = call.scope.run(
+        again, *results = call.scope.turn(number).run(
             body, dict(zip(body.inputs, (number, shaped, *carried), strict=True))
         )
         return [b.reshape(_tensors([again])[0], ()) if going else true, *results]
@@ -126,7 +127,7 @@ def scan(
     operands, zeros = _tensors(inputs[1:] if call.opset < 9 else inputs), itertools.repeat(0)
     states = len(operands) - num_scan_inputs
 
-    def run(*values: Node) -> list[Node]:
+    def run(scope: Scope, *values: Node) -> list[Node]:
         layouts = zip(
             values[states:],
             scan_input_axes or zeros,
@@ -140,7 +141,7 @@ def scan(
 
         def step(number: Node, *carried: Node) -> list[Node]:
             arguments = (*carried, *(control.row(line, number) for line in lines))
-            return _tensors(call.scope.run(body, dict(zip(body.inputs, arguments, strict=True))))
+            return _tensors(scope.turn(number).run(body, dict(zip(body.inputs, arguments, strict=True))))
 
         results = control.repeat(call.graph, count, values[:states], step)
         layouts = zip(
@@ -151,8 +152,13 @@ def scan(
         ]
 
     if call.opset >= 9:
-        return tuple(run(*operands))
+        return tuple(run(call.scope, *operands))
     batch = operands[0].shape[0]
     return tuple(
-        control.repeat(call.graph, batch, [], lambda number: run(*(control.row(x, number) for x in operands)))
+        control.repeat(
+            call.graph,
+            batch,
+            [],
+            lambda number: run(call.scope.turn(number), *(control.row(x, number) for x in operands)),
+        )
     )
