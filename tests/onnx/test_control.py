@@ -38,6 +38,85 @@ def test_only_the_branch_that_is_taken_can_fail(device):
         runner(model, device)({"i": np.int64([[-9]])})
 
 
+def test_a_large_branch_runs_only_when_it_is_taken(device):
+    text = """(float[4, 512] x) => (y) {
+        shared = Relu (x)
+        total = ReduceSum <keepdims = 0> (x)
+        positive = Greater (total, zero)
+        y = If (positive) <
+            then_branch = a () => (float[4, 2048] r) { [large] p = MatMul (shared, w) r = Softmax (p) },
+            else_branch = b () => (float[4, 512] r) { r = Softmax (shared) }
+        >
+    }"""
+    model, x = parse(text, zero=np.float32(0), w=noise(512, 2048) / 20), noise(4, 512)
+    agree(model, {"x": x - 1}, {"x": x + 1}, {"x": x - 1}, device=device)
+    if device == "cpu":
+        program = redkiln.compile(model, device=device)
+        for shift in 1, -1:
+            program.run({"x": x + shift})
+            assert any("large" in launch.sources for launch in program.kernels) == (shift > 0)
+
+
+def test_sizes_in_a_branch_that_is_not_taken_may_be_huge_or_not_fit(device):
+    text = """(int64[1, 1] n, float[6] x) => (y) {
+        length = Reshape (n, line)
+        wanted = Greater (x, zero)
+        kept = Compress (x, wanted)
+        small = Less (n, ten)
+        y = If (small) <
+            then_branch = a () => (float[?] r) {
+                zeros = ConstantOfShape (length)
+                sums = CumSum (kept, axis)
+                both = Concat <axis = 0> (zeros, sums)
+                few = Less (n, three)
+                r = If (few) <
+                    then_branch = c () => (float[?] s) { pairs = Reshape (both, square) s = Reshape (pairs, line) },
+                    else_branch = d () => (float[?] s) { t = Reshape (kept, four) s = Add (t, ramp) }
+                >
+            },
+            else_branch = b () => (float[?] r) { r = Neg (kept) }
+        >
+    }"""
+    constants = {"line": [-1], "square": [2, 2], "four": [4], "ten": 10, "three": 3, "axis": 0}
+    model = parse(text, zero=np.float32(0), ramp=noise(4), **constants)
+
+    def feed(n, positives):
+        return {"n": np.int64([[n]]), "x": np.float32(positives - np.arange(6))}
+
+    agree(model, feed(1 << 40, 5), feed(1, 3), feed(7, 4), feed(11, 0), feed(2, 2), device=device)
+    if device != "graph":
+        with pytest.raises(redkiln.Error, match="do not fit"):
+            runner(model, device)(feed(7, 5))
+
+
+def test_branches_and_loops_inside_each_other(device):
+    text = """(float[2, 3] x, int64[1, 1] n) => (y) {
+        few = Less (n, ten)
+        y = If (few) <
+            then_branch = a () => (float[2, 3] r) {
+                turns = Squeeze (n)
+                r = Loop (turns, "", x) <body = c (int64 i, bool go, float[2, 3] v) => (bool on, float[2, 3] u) {
+                    on = Identity (go)
+                    top = ReduceMax <keepdims = 0> (v)
+                    low = Less (top, bound)
+                    u = If (low) <
+                        then_branch = d () => (float[2, 3] s) {
+                            places = NonZero (v)
+                            count = Size (places)
+                            step = Cast <to = 1> (count)
+                            s = Add (v, step)
+                        },
+                        else_branch = e () => (float[2, 3] s) { s = Sin (v) }
+                    >
+                }>
+            },
+            else_branch = b () => (float[2, 3] r) { r = Neg (x) }
+        >
+    }"""
+    feeds = [{"x": noise(2, 3), "n": np.int64([[n]])} for n in (1 << 40, 5, 0)]
+    agree(parse(text, ten=10, bound=np.float32(20)), *feeds, device=device)
+
+
 def test_a_loop_that_the_data_ends(device):
     text = """(float[2, 3] x, int64 most) => (last, all) {
         last, all = Loop (most, yes, x) <body = b

@@ -16,12 +16,14 @@ from redkiln.graph.ir import (
     known_value,
     require,
 )
-from redkiln.graph.ops.elementwise import AND
+from redkiln.graph.ops.elementwise import AND, GATE, NOT
 from redkiln.graph.ops.loops import LOOP, RESULT
+from redkiln.graph.ops.views import VIEWS
 from redkiln.graph.passes import optimise
-from redkiln.symbolic import Dim, bounds, variables
+from redkiln.symbolic import Dim, Guard, bounds, product, variables
 
 MOST = (1 << 31) - 1
+_WORTH_SKIPPING = 1 << 20  # elements read: a smaller branch takes less time than asking which to take
 
 # Takes the number of the turn and the carried values. Gives the next ones, then any values to stack.
 Step = Callable[..., Sequence[Node]]
@@ -33,10 +35,15 @@ class Irregular(ShapeMismatch):
 
 def late_size(value: Node, typical: int, low: int = 0, high: int = MOST) -> Dim:
     """The one integer in `value`, clamped, as a size. The host has to wait for it."""
+    graph, value = value.graph, build.convert(build.reshape(value, ()), dtypes.I64)
+    if graph.gates and known_value(value) is None:
+        value = GATE(value, gates=graph.gates)
+    value = build.maximum(build.minimum(value, high), low)
+    return _read(build.sub(value, low), typical - low, high - low) + low
+
+
+def _read(value: Node, typical: int, high: int) -> Dim:
     graph = value.graph
-    value = build.maximum(build.minimum(build.convert(build.reshape(value, ()), dtypes.I64), high), low)
-    if low:
-        return late_size(build.sub(value, low), typical - low, 0, high - low) + low
     if (known := known_value(value)) is not None:
         return known.item()
     for reader in graph.size_readers.values():
@@ -56,6 +63,35 @@ def only_if(condition: Node) -> Iterator[None]:
         yield
     finally:
         graph.condition = outer
+
+
+def branch(condition: Node, side: bool, make: Callable[[], list[Node]], in_loop: bool) -> list[Node]:
+    """The results of `make`, which mean something only in a run where the bool scalar `condition` is `side`.
+
+    Other runs skip the branch, unless it is small and cannot do harm.
+    """
+    graph, env = condition.graph, condition.graph.env
+    flag, outer = late_size(condition, 1, high=1), graph.gates
+    start, guards = graph.next_id(), env.late_guards
+    gates = graph.gates = *outer, flag if side else 1 - flag
+    env.late_guards = {}
+    try:
+        with only_if(condition if side else NOT(condition)):
+            results = make()
+    except BaseException:
+        graph.forget(start)
+        raise
+    finally:
+        graph.gates, required, env.late_guards = outer, env.late_guards, guards
+    # A loop moves what does not change out of its body, and so out of the branch too.
+    guards |= required if in_loop else {Guard(g.value * gates[-1], g.relation): None for g in required}
+    own = [node for node in ancestors(results) if node.id > start and node.op not in VIEWS]
+    work = sum(env.example(product(x.shape)) for node in own for x in node.inputs)
+    if required:
+        graph.forget(start)
+    elif work < _WORTH_SKIPPING and not any(node.op in (LOOP, READ_SIZE) for node in own):
+        return results
+    return [GATE(x, gates=gates) for x in results]
 
 
 def choose(condition: Node, a: Node, b: Node) -> Node:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from redkiln import symbolic
+from redkiln.graph.gates import gates_of
 from redkiln.graph.ir import INPUT, READ_SIZE, Node, ancestors
 
 
@@ -15,9 +16,16 @@ def evaluate(
     """The values of `roots` and of all that they depend on."""
     values: dict[Node, np.ndarray] = {}
     sizes = dict(sizes)
-    for node in ancestors(roots):
+    roots = list(roots)
+    nodes = ancestors(roots)
+    gates = gates_of(nodes, roots)
+    for node in nodes:
         if node.op is INPUT:
             values[node] = inputs[node.attrs["name"]]
+            continue
+        if not all(symbolic.evaluate(gate, sizes) for gate in gates[node]):
+            shape = [max(extent, 0) for extent in _numbers(node.shape, sizes)]
+            values[node] = np.broadcast_to(np.zeros((), node.dtype), shape)
             continue
         if node.op is READ_SIZE:
             sizes[node.attrs["size"].atom.name] = int(values[node.inputs[0]])

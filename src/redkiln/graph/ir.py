@@ -116,6 +116,7 @@ class Graph:
         self.port_strides: dict[str, tuple[int, ...]] = {}  # of inputs and outputs that are not row-major
         self.size_readers: dict[Var, Node] = {}  # the READ_SIZE of each late size
         self.condition: Node | None = None  # while set, checks and loops apply only where it is true
+        self.gates: tuple[Dim, ...] = ()  # of the branches that are being built: 1 if taken, else 0
         self.source = ""  # given to the nodes that are added from now on
         self._known: dict[Any, Node] = {}
         self._ids = itertools.count()
@@ -199,6 +200,14 @@ class Graph:
         with np.errstate(all="ignore"):
             return self.constant(np.asarray(op.evaluate(*arrays, **attrs)).astype(dtype, copy=False))
 
+    def next_id(self) -> int:
+        """Less than the id of any node that is made from now on."""
+        return next(self._ids)
+
+    def forget(self, start: int) -> None:
+        """Operations that were added from this id on are checked again if they are asked for again."""
+        self._known = {key: x for key, x in self._known.items() if x.id < start or not x.inputs}
+
     def nodes(self) -> list[Node]:
         """The live nodes, each after its inputs."""
         return ancestors(self.outputs.values())
@@ -219,7 +228,7 @@ class Graph:
         `node` is the old one, and `new` maps any of its ancestors to that one's successor.
         """
         successors: dict[Node, Node] = {}
-        order = self.nodes()
+        order, guards = self.nodes(), dict(self.env.late_guards)
         self._known = {}  # New ids keep the order of the nodes, which is the order of the model.
         for node in order:
             self.source = node.source
@@ -229,6 +238,7 @@ class Graph:
                 is_fixed = not (inputs or node.op.nests or self.readers_for(node))
                 successor = node if is_fixed else self.add(node.op, inputs, node.attrs)
             successors[node] = successor
+        self.env.late_guards = guards  # What only a branch requires must not be required of every run.
         self.outputs = {name: successors[node] for name, node in self.outputs.items()}
 
     def __str__(self) -> str:

@@ -138,6 +138,11 @@ class Evaluator:
         first = node.inputs[0]
         if node.op is ew.COPY:
             return self.at(first, site)
+        if node.op is ew.GATE:
+            is_open = k.below(0, symbolic.product(node.attrs["gates"]))
+            return k.where(
+                is_open, self._working(first, site.where(is_open)), k.constant(0, dtypes.working(node.dtype))
+            )
         if node.op is ew.BITCAST:
             return self.at(first, site).to(first.dtype).bitcast(node.dtype)
         if node.op is ew.CONVERT:

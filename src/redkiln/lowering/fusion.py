@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from redkiln import symbolic
 from redkiln.graph import Graph, Node
+from redkiln.graph.gates import gates_of
 from redkiln.graph.ir import CONSTANT, INPUT, IOTA, READ_SIZE, SIZES, uniform_value
 from redkiln.graph.ops.contractions import ATTENTION, CONV, DOT, SCORES
 from redkiln.graph.ops.custom import CUSTOM
@@ -80,7 +81,9 @@ class Fusion:
         self._constant: set[Node] = set()
         self._positional: set[Node] = set()  # computed from positions and single numbers
         self._budgets = _budgets(self.users, target)
-        for node in _scalars_first(self.users):
+        order = _scalars_first(self.users)
+        self.gates = gates_of(order, self.outputs)  # All members of a group have the same.
+        for node in order:
             self._place(node)
         for name, node in graph.outputs.items():
             if node not in self.group_of and node not in self.assembled:
@@ -141,6 +144,8 @@ class Fusion:
         own = [x for x in node.inputs if self._stage[x] == stage]
         if len(group.members) >= _MOST_MEMBERS or not own or any(x not in group.members for x in own):
             return None
+        if self.gates[node] != self.gates[group.anchor]:
+            return None
         index = group.members[own[0]]
         if isinstance(node.op, Elementwise):
             return index if all(group.members[x] == index for x in own) else None
@@ -158,6 +163,7 @@ class Fusion:
         for number in sorted({stage, len(self.groups) - 1} - {-1}):
             group = self.groups[number]
             alike = group.anchor.op is REDUCE and group.members and group.domain == operand.shape
+            alike = alike and self.gates[node] == self.gates[group.anchor]
             ready = stage < number or group.members.get(operand) == everywhere
             if alike and ready and group.anchor.attrs["axes"] == axes and len(group.members) < _MOST_MEMBERS:
                 self._join(node, number, index)

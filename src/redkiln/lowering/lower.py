@@ -1,7 +1,9 @@
 """Drives lowering: traces one kernel for each distinct group, and puts the plan together."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,8 +105,13 @@ class Lowering:
         self.placement = Placement(graph, self.fusion, self.layouts, self.precision, self.buffers, given)
 
     def kernels(self) -> Iterator[Kernel]:
+        for gates, groups in itertools.groupby(self.fusion.groups, lambda x: self.fusion.gates[x.anchor]):
+            with self._outline.loop(None, symbolic.product(gates)) if gates else contextlib.nullcontext():
+                yield from self._kernels(groups)
+
+    def _kernels(self, groups: Iterable[Group]) -> Iterator[Kernel]:
         known = self._known
-        for group in self.fusion.groups:
+        for group in groups:
             if group.anchor.op is CUSTOM:
                 yield from self._custom(group.anchor)
             elif group.anchor in self.placement.loops:

@@ -195,6 +195,10 @@ BITCAST = _register(Elementwise("bitcast", _bitcast_type, lambda x, dtype: x.vie
 CHECK = _register(Elementwise("check", _check_type, _check, cost=2))
 # Its operand, but in memory of its own, whose layout is free.
 COPY = Elementwise("copy", lambda env, x: (x.dtype, x.shape), lambda x: x)
+# Its operand if the sizes in `gates` are all 1. If one is 0 it is 0, and the operand need not be computed.
+GATE = Elementwise(
+    "gate", lambda env, x, gates: (x.dtype, x.shape), lambda x, gates: x if all(gates) else np.zeros_like(x)
+)
 
 
 @CONVERT.rule

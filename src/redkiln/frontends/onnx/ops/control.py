@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 from redkiln.errors import ModelError, UnsupportedError
 from redkiln.frontends.onnx.ops.shapes import unsqueezed
@@ -27,22 +28,27 @@ def _tensors(values: Sequence[Value]) -> list[Node]:
     return nodes
 
 
-@operator("If", limits="where the data decides, both branches are computed")
+def _results(call: Call, body: Body) -> list[Node]:
+    return _tensors(call.scope.run(body, {}))
+
+
+@operator("If", limits="where the data decides, both branches must give tensors of the same rank")
 def branch(call: Call, condition: Node, *, then_branch: Body, else_branch: Body) -> tuple[Value, ...]:
     condition = b.reshape(condition, ())
     if not depends_on_data(condition):
         return tuple(call.scope.run(then_branch if call.number(condition) else else_branch, {}))
     results, failures = [], []
-    for body, taken in (then_branch, condition), (else_branch, ew.NOT(condition)):
+    for body, side in (then_branch, True), (else_branch, False):
         try:
-            with control.only_if(taken):
-                results.append(_tensors(call.scope.run(body, {})))
+            results.append(
+                control.branch(condition, side, partial(_results, call, body), bool(call.scope.turns))
+            )
         except ModelError as error:  # A branch need not be valid for the shapes that never take it.
-            failures.append((taken, error))
+            failures.append((ew.NOT(condition) if side else condition, error))
     if not results:
         raise failures[0][1]
-    for taken, failure in failures:
-        return tuple(b.check(x, ew.NOT(taken), str(failure)) for x in results[0])
+    for avoided, failure in failures:
+        return tuple(b.check(x, avoided, str(failure)) for x in results[0])
     return tuple(control.choose(condition, *pair) for pair in zip(*results, strict=True))
 
 
