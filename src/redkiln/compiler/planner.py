@@ -83,7 +83,9 @@ class Planner:
             lowering = self.lowering(graph, choices)
             kernels = list(lowering.kernels()) if interested else []
             plan = lowering.plan(self.compile(kernels if interested else lowering.kernels()))
-            spills = [bool(resources(binary).get("spills")) for binary in plan.binaries]
+            spills = [
+                used.get("spills") or used.get("scratch_bytes") for used in map(resources, plan.binaries)
+            ]
             culprits = [
                 x.config for x in plan.launches if spills[x.binary] and x.config not in choices.avoided
             ]
