@@ -42,8 +42,6 @@ def through_ort(device, chance):
         nonlocal session
         if number % 5000 == 0:
             session = ort.InferenceSession(proto.SerializeToString())
-        if number % 5000 in (0, 1000):  # Each session starts alike, so that it finds its plans in the cache.
-            chance.seed(number if number % 5000 else 0)
         feed = models.tokens(chance.randint(1, 4), chance.randint(1, 128))
         if number % 100 == 50:
             with contextlib.suppress(ort.errors.InvalidArgument, ort.errors.InvalidGraph):

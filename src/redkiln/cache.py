@@ -6,6 +6,7 @@ moment. A cache that cannot be written is not an error.
 """
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import json
@@ -24,8 +25,9 @@ from redkiln.files import atomic_write
 from redkiln.plan import Binary, Plan, Signature, codec
 
 _LAYOUT = "v1"
-_KINDS = ("signatures", "plans", "kernels", "blobs")
+_KINDS = ("signatures", "plans", "scopes", "kernels", "blobs")
 _MOST_PLANS = 16  # under one key, differing in the input values that they were made for
+_MOST_SCOPES = 64  # of one family
 _ABANDONED_SECONDS = 3600  # after which an unfinished file's writer is taken for dead
 _CHECKS_PER_LIMIT = 100
 _log = logging.getLogger("redkiln")
@@ -116,11 +118,11 @@ def _load(kind: str, name: str, decode: Any) -> Iterator[Any]:
             yield item
 
 
-def _save(kind: str, name: str, encode: Any) -> None:
+def _save(kind: str, name: str, encode: Any, most: int = _MOST_PLANS) -> None:
     parent = _root() / kind / name
     try:
         _write(parent, json.dumps([name, encode()]).encode())
-        for stale in sorted(_files(parent))[:-_MOST_PLANS]:
+        for stale in sorted(_files(parent))[:-most]:
             stale.path.unlink(missing_ok=True)
     except FileNotFoundError:
         _log.debug("The cache was pruned while %s was written", parent)
@@ -153,6 +155,18 @@ def save_plan(name: str, plan: Plan) -> None:
     if sum(array.nbytes for array in plan.weights.values()) < settings.CACHE_LIMIT.get():
         _save("plans", name, lambda: codec.encode_plan(plan, _put))
     _keep_to_limit(always=True)
+
+
+def load_scopes(family: str) -> Iterator[tuple[str, Plan]]:
+    """The names of a family's plans, each with a plan that says only which shapes it serves."""
+    return _load("scopes", family, lambda data: (data[0], codec.decode_plan(data[1], _get)))
+
+
+def save_scope(family: str, name: str, plan: Plan) -> None:
+    inputs = tuple(dataclasses.replace(tensor, buffer=place) for place, tensor in enumerate(plan.inputs))
+    buffers = tuple(plan.buffers[tensor.buffer] for tensor in plan.inputs)
+    scope = Plan(plan.target, inputs, (), buffers, (), (), guards=plan.guards + plan.preferences)
+    _save("scopes", family, lambda: (name, codec.encode_plan(scope, _put)), _MOST_SCOPES)
 
 
 def load_binary(name: str) -> Binary | None:

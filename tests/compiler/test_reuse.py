@@ -40,6 +40,30 @@ def test_a_warm_compile_comes_from_the_cache_with_the_same_bits(made, tmp_path, 
     assert len(made) == 1
 
 
+def test_a_restart_with_other_sizes_finds_a_plan_by_its_guards(made, device):
+    proto, random = layer()[0], np.random.default_rng(0)
+    # One row broadcasts, and 200 are too far from 5 for its plan to be quick.
+    for rows, plans in ((5, 1), (7, 1), (3, 1), (1, 2), (200, 3), (150, 3), (6, 3)):
+        feed = {"x0": random.standard_normal((rows, 24), np.float32)}
+        assert_close(redkiln.compile(proto, device).run(feed), reference(proto, feed), 1e-5)
+        assert len(made) == plans
+
+
+def test_a_cached_plan_is_not_used_against_its_guards(made):
+    m = Model()
+    proto = m.proto(m.Add(m.input(4, 6, declared=["a", "b"]), m.input(4, 6, declared=["c", "d"])))
+    redkiln.compile(proto, "sim:gfx1100").run(m.feed)
+    with pytest.raises(redkiln.Error, match="Add"):
+        redkiln.compile(proto, "sim:gfx1100").run(m.feed | {"x1": np.ones((5, 6), np.float32)})
+
+
+def test_a_bundle_does_not_depend_on_what_was_cached_for_other_sizes(made):
+    proto, feed = layer()
+    redkiln.compile(proto, "sim:gfx1100").run(feed)
+    redkiln.build(proto, ["sim:gfx1100"], shapes={"x0": (range(2, 12), 24)})
+    assert len(made) == 2
+
+
 def test_everything_that_changes_a_plan_changes_its_key(made, monkeypatch):
     usual = {"model": layer()[0], "device": "sim:gfx1100", "shapes": {"x0": (5, 24)}, "precision": "fp16"}
     changes = [

@@ -63,9 +63,8 @@ def compile(
         source.model  # noqa: B018  (Later plans must not depend on the file's still being there.)
 
     def plan_for(inputs: Mapping[str, np.ndarray]) -> Plan:
-        return planner.plan(
-            request_for(signature, fixed, {name: x.shape for name, x in inputs.items()}), inputs
-        )
+        request = request_for(signature, fixed, {name: x.shape for name, x in inputs.items()})
+        return planner.plan(request, inputs, any_example=True)
 
     return Program(signature, opened, plans, plan_for)
 

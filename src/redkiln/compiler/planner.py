@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from redkiln import cache, kernel_ir
 from redkiln.backends import compile_kernels, get_backend, resources
 from redkiln.compiler.options import Options
-from redkiln.compiler.shapes import Request, add_inputs
+from redkiln.compiler.shapes import Open, Request, add_inputs, examples
 from redkiln.compiler.sources import Source
 from redkiln.compiler.watching import Compilation, watchers
 from redkiln.errors import InputError
@@ -21,6 +22,7 @@ from redkiln.lowering.lower import Lowering
 from redkiln.plan import Binary, Plan
 from redkiln.progress import progress
 from redkiln.runtime import Device
+from redkiln.runtime.program import matching
 from redkiln.targets import Target
 from redkiln.tuning import Tuning
 from redkiln.tuning.choices import Choices
@@ -40,28 +42,48 @@ class Planner:
         if self.options.backend == "cpp" and self.target.group_matrix:  # C++ has no way to say those.
             object.__setattr__(self, "target", dataclasses.replace(self.target, group_matrix=False))
 
-    def plan(self, request: Request, values: Mapping[str, np.ndarray] | None = None) -> Plan:
+    def plan(
+        self, request: Request, values: Mapping[str, np.ndarray] | None = None, *, any_example: bool = False
+    ) -> Plan:
+        """With `any_example`, a cached plan that was made for other sizes will do if it serves these well."""
         values = values or {}
         choices = self.choices()
         key = self._key(request, choices)
         # A plan from the cache would add to neither the lists of misses nor the log.
         is_watched = choices.misses or (self.tuning and self.tuning.log) or watchers()
-        for plan in cache.load_plans(key) if key and not is_watched else ():
-            if all(
-                name in values and _same(values[name], array) for name, array in plan.fixed_inputs.items()
-            ):
-                return plan
+        if key and not is_watched:
+            names = itertools.chain([key], self._neighbours(request, choices) if any_example else ())
+            for plan in itertools.chain.from_iterable(map(cache.load_plans, names)):
+                if all(name in values and _same(values[name], x) for name, x in plan.fixed_inputs.items()):
+                    return plan
         if self.tuning:
             from redkiln.compiler.tuner import Tuner
 
             tuner = Tuner(self, request, values)
             plan = tuner.plan()
-            key = self._key(request, self.choices()) if tuner.session.is_complete else None
+            choices = self.choices()
+            key = self._key(request, choices) if tuner.session.is_complete else None
         else:
             plan = self.assemble(self.graph(request, values), choices)
         if key:
             cache.save_plan(key, plan)
+            if family := self._family(request, choices):
+                cache.save_scope(family, key, plan)
         return plan
+
+    def _family(self, request: Request, choices: Choices) -> str | None:
+        """The key that requests share if they differ only in the examples of their open sizes."""
+        alike = {
+            name: tuple(dataclasses.replace(n, example=0) if isinstance(n, Open) else n for n in shape)
+            for name, shape in request.items()
+        }
+        return None if alike == request else self._key(alike, choices)
+
+    def _neighbours(self, request: Request, choices: Choices) -> Iterator[str]:
+        family, shapes = self._family(request, choices), examples(request)
+        for name, scope in cache.load_scopes(family) if family else ():
+            if isinstance(matching.bind(scope, shapes), dict):
+                yield name
 
     def _key(self, request: Request, choices: Choices) -> str | None:
         tuned = choices.digest, self.tuning and (self.tuning.effort, self.tuning.limit)

@@ -24,6 +24,12 @@ class Open:
 Request: TypeAlias = Mapping[str, tuple[int | Open, ...]]
 
 
+def examples(request: Request) -> dict[str, tuple[int, ...]]:
+    return {
+        name: tuple(n.example if isinstance(n, Open) else n for n in shape) for name, shape in request.items()
+    }
+
+
 def checked_shapes(
     signature: Signature, shapes: Mapping[str, Sequence[Any]] | None
 ) -> dict[str, tuple[int, ...]]:

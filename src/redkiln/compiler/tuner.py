@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from redkiln import cache
-from redkiln.compiler.shapes import Open, Request
+from redkiln.compiler.shapes import Request, examples
 from redkiln.plan import Plan
 from redkiln.runtime import Device
 from redkiln.tuning.choices import Choices
@@ -66,11 +66,7 @@ class Tuner:
 
     def compare(self, configs: dict[str, str]) -> tuple[float, float] | None:
         """The model's seconds untuned, and with `configs`."""
-        signature = self._planner.source.signature
-        shapes = {
-            name: tuple(n.example if isinstance(n, Open) else n for n in shape)
-            for name, shape in self._request.items()
-        }
+        signature, shapes = self._planner.source.signature, examples(self._request)
         plans = [self._plan_with({}), self._plan_with(configs)]
         return race(signature, self._device, plans, feeds_for(signature, shapes, self._values))
 
