@@ -135,7 +135,7 @@ def test_candidates_that_are_wrong_crash_or_hang_are_dropped(timed, monkeypatch,
     records = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
     assert [(r["problem"], r["config"]) for r in records] == [(GEMM, c._asdict()) for c in configs()[:7]]
     assert [r["seconds"] for r in records] == [1, 0.5, *[None] * 5]
-    reasons = ["wrong result", "no answer", "crashed", "ZeroDivisionError", "crashed"]
+    reasons = ["wrong result", "no answer in 3 s", "crashed", "ZeroDivisionError", "crashed"]
     assert all(reason in r["failure"] for reason, r in zip(reasons, records[2:], strict=True))
 
 

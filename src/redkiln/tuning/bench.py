@@ -104,10 +104,13 @@ class Bench:
             try:
                 timer.ask(["load", reference, trial], _BUILD_PATIENCE)
                 with self._turn, self._machine_turn():
-                    start = time.monotonic()
-                    patience = _RUN_PATIENCE + _SLOWEST * took[name] if name in took else _BUILD_PATIENCE
-                    seconds = timer.ask(["run", trial], patience)
-                    took.setdefault(name, time.monotonic() - start)
+                    is_first = name not in took
+                    if is_first:  # Only the untuned kernel is trusted with the long wait of a first run.
+                        start = time.monotonic()
+                        seconds = timer.ask(["run", reference], _BUILD_PATIENCE)
+                        took[name] = time.monotonic() - start
+                    if not is_first or trial != reference:
+                        seconds = timer.ask(["run", trial], _RUN_PATIENCE + _SLOWEST * took[name])
                 if not timer.ask(["check", self._narrow], _BUILD_PATIENCE):
                     raise Failure("gave a wrong result")
             except Failure:
