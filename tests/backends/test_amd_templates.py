@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from backends.banks import count_cycles
 from backends.harness import disassemble
+from template_cases import GPU_TEMPLATES
 
 import redkiln
 from redkiln import backends
@@ -98,13 +99,20 @@ def test_so_do_other_types(chip, precision):
     check_product("matmul", precision, chip)
 
 
+@pytest.mark.ci
+@pytest.mark.parametrize("template", ["conv", "attention"])
+@pytest.mark.parametrize("chip, precision", [("gfx90a", "fp32"), ("gfx942", "bf16"), ("gfx1201", "bf16")])
+def test_so_do_the_other_products_in_those_types(chip, precision, template):
+    check_product(template, precision, chip)
+
+
 @pytest.mark.parametrize(
     "chip", [pytest.param(c, marks=() if c == "gfx1100" else pytest.mark.ci) for c in ONE_OF_EACH]
 )
 def test_no_template_spills(chip):
     plans = [build(NAMED[name], "fp16", chip) for name in ("small CNN", "small transformer")]
-    used = {launch.template for plan in plans for launch in plan.launches}
-    assert used >= {"elementwise", "rows", "pool", "depthwise", "conv", "matmul", "attention"}
+    plans += [build(NAMED[name], "fp32", chip) for name in ("scatter", "suppression", "loop")]
+    assert {launch.template for plan in plans for launch in plan.launches} >= GPU_TEMPLATES
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])

@@ -12,7 +12,7 @@ import pytest
 from backends.harness import disassemble, trace
 from backends.test_code import everything
 from models import small_transformer
-from template_cases import CASES
+from template_cases import CASES, GPU_TEMPLATES, ORDERING
 
 import redkiln
 from redkiln import backends, cache
@@ -171,6 +171,9 @@ def test_every_template_builds_with_the_best_instruction_and_no_spills(chip, ins
             assert backends.resources(binary)["scratch_bytes"] == 0, (name, binary.symbol)
         if name in ("matmul_weights", "conv_residual", "attention_masked"):
             assert any(instruction in line for binary in plan.binaries for line in disassemble(binary)), name
+    plans = [build(case.model(), case.feed(), chip) for case in ORDERING[2:]]
+    assert {*one_of_each, *(launch.template for plan in plans for launch in plan.launches)} >= GPU_TEMPLATES
+    assert not any(backends.resources(binary)["scratch_bytes"] for plan in plans for binary in plan.binaries)
 
 
 @pytest.mark.ci

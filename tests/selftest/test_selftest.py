@@ -1,10 +1,14 @@
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+from template_cases import GPU_TEMPLATES, ORDERING
 
 from redkiln.errors import DeviceError, InputError
+from redkiln.runtime import open_device
+from redkiln.selftest.checks import checks
 from redkiln.selftest.report import markdown
 from redkiln.selftest.supervisor import Result, Selftest
 
@@ -38,19 +42,17 @@ def test_the_command_checks_every_template_and_saves_its_report(tmp_path):
     done = command("--device", "sim:gfx1100", "-o", tmp_path / "report.md")
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     assert (tmp_path / "report.md").read_text() == done.stdout
-    for word in (
-        "sim:gfx1100",
-        "llvmlite",
-        "elementwise",
-        "rows",
-        "pool",
-        "depthwise",
-        "conv",
-        "matmul",
-        "attention",
-    ):
-        assert word in done.stdout
+    assert {"sim:gfx1100", "llvmlite", *GPU_TEMPLATES} <= set(re.findall(r"[\w:]+", done.stdout))
     assert f"All {done.stdout.count('    ok  ')} checks passed." in done.stdout
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("chip", ["gfx900", "gfx90a", "gfx942", "gfx1030", "gfx1201"])
+@pytest.mark.parametrize("case", ORDERING, ids=lambda case: case.name)
+def test_the_ordering_templates_are_right_on_the_other_simulated_chips(case, chip):
+    device = open_device(f"sim:{chip}")
+    passed, detail = checks(device)[f"{case.name}, fp32"](device)
+    assert passed, detail
 
 
 def test_a_crash_or_a_wrong_answer_fails_only_its_own_line():

@@ -102,6 +102,23 @@ _TRANSFORMER = f"""
     narrow = MatMul (active, w3)
     y = Add (narrow, x)
 """
+_SUPPRESSION = """
+    most = Constant <value_ints = [20]> ()
+    overlap = Constant <value_floats = [0.3]> ()
+    sized = Abs (boxes)
+    y = NonMaxSuppression <center_point_box = 1> (sized, scores, most, overlap)
+"""
+# The data decides when it ends, so it cannot be unrolled.
+_LOOP = """
+    yes = Constant <value = bool {1}> ()
+    y = Loop ("", yes, x) <body = turn (turns, going, carried) => (more, doubled) {
+        doubled = Add (carried, carried)
+        top = ReduceMax <keepdims = 0> (doubled)
+        hundred = Constant <value_float = 100.0> ()
+        bound = CastLike (hundred, top)
+        more = Less (top, bound)
+    }>
+"""
 _NORM = {"gain": (64,), "shift": (64,)}
 
 CASES = (
@@ -132,6 +149,15 @@ CASES = (
         {"q": (1, 2, 45, 64), "k": (1, 2, 150, 64), "v": (1, 2, 150, 64), "mask": (1, 1, 1, 150)},
         precisions=_ALL,
     ),
+    Case("running totals", "axis = Constant <value_int = 1> () y = CumSum (x, axis)", {"x": (3, 1301)}),
+    Case("top k", "k = Constant <value_ints = [37]> () y, places = TopK (x, k)", {"x": (2, 2100)}),
+    Case(
+        "scatter",
+        'y = ScatterElements <reduction = "add"> (x, ids, updates)',
+        {"x": (50, 3), "ids": (70, 3), "updates": (70, 3)},
+    ),
+    Case("suppression", _SUPPRESSION, {"boxes": (1, 150, 4), "scores": (1, 2, 150)}, precisions=("fp32",)),
+    Case("loop", _LOOP, {"x": (5, 21)}),
     Case(
         "small CNN",
         _CNN,
