@@ -3,12 +3,14 @@
 import random
 
 import pytest
-from models import check
+from models import Model, check
 from template_cases import CASES
 
+from redkiln.templates import matmul
 from redkiln.templates.attention import Attention
 from redkiln.templates.cpu_matmul import CpuMatmul
 from redkiln.templates.matmul import Matmul
+from redkiln.templates.matmul_space import MatmulConfig
 from redkiln.templates.rows import Rows
 from redkiln.templates.window import SlidingWindow
 
@@ -50,3 +52,30 @@ def test_group_products_are_right(name, seed, device, monkeypatch, tmp_path):
     )
     program = check(*CASES[name][1](), where, "fp16")
     assert any(config.grouped for config in chosen) == program.device.target.endswith("sm_90")
+
+
+def force_config(monkeypatch, tmp_path, config):
+    monkeypatch.setenv("REDKILN_CACHE_DIR", str(tmp_path))
+    original = Matmul.configs
+    monkeypatch.setattr(
+        Matmul, "configs", lambda self: [config] if config in original(self) else original(self)
+    )
+
+
+@pytest.mark.parametrize("depth, stages", [(136, 3), (264, 4)])
+def test_blocks_that_take_several_tiles(depth, stages, device, monkeypatch, tmp_path):
+    force_config(monkeypatch, tmp_path, MatmulConfig(256, 64, 64, 16, 1, 1, stages, 1, grouped=1))
+    m, where = Model(), device if device.startswith("cuda") else "sim:sm_90"
+    x = m.Relu(m.linear(m.input(1100, 8), 8, depth))
+    result = m.Add(m.linear(x, depth, 1800), m.input(1100, 1800))
+    program = check(m.proto(result), m.feed, where, "fp16")
+    assert program.device.target != "sm_90" or program.kernels[-1].grid[0] == 132
+
+
+@pytest.mark.parametrize("where", [None, "sim:gfx1100"])
+def test_blocks_that_go_down_panels(where, device, monkeypatch, tmp_path):
+    monkeypatch.setattr(matmul, "_CACHED_BYTES", 0)
+    force_config(monkeypatch, tmp_path, MatmulConfig(32, 32, 32, 2, 2, 1, 2, 1))
+    m = Model()
+    product = m.MatMul(m.input(2, 70, 72), m.input(2, 72, 24 * 32 - 8))
+    check(m.proto(product), m.feed, where or device, "fp16")

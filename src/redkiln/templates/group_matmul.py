@@ -43,3 +43,13 @@ def start_products(grid: WaveGrid, a: SwizzledTile, b: SwizzledTile, copy: Dim, 
         sums = k.group_mma(left, right, sums)
     k.commit_products()
     return sums
+
+
+def no_products(grid: WaveGrid) -> k.Value:
+    return k.constant(0, grid.engine.accumulator, grid.across * grid.engine.c_count)
+
+
+def finish_products(grid: WaveGrid, sums: k.Value) -> list[list[k.Value]]:
+    """Wait for the sums, and cut them into the engine's fragments."""
+    sums, count = k.wait_products(0, sums), grid.engine.c_count
+    return [[sums[first : first + count] for first in range(0, sums.width, count)]]

@@ -1,22 +1,26 @@
 """Contractions on a GPU: a loader, a main loop and an epilogue, each chosen by what the chip can do."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from redkiln import language as k
 from redkiln.dtypes import I32
-from redkiln.symbolic import Dim, Shape, ceildiv, product, ravel
+from redkiln.symbolic import Dim, Shape, ceildiv, minimum, product, ravel
 from redkiln.templates import matmul_space
 from redkiln.templates.contraction import Contraction
 from redkiln.templates.engine import engine_for
-from redkiln.templates.group_matmul import SwizzledTile, start_products
+from redkiln.templates.group_matmul import SwizzledTile, finish_products, no_products, start_products
 from redkiln.templates.matmul_space import MatmulConfig
-from redkiln.templates.pipeline import Stream, copies_needed, copy_ahead, load_ahead
+from redkiln.templates.pipeline import Copying, Stream, copies_needed, copy_ahead, load_ahead
 from redkiln.templates.staging import Split, Staging
-from redkiln.templates.template import Context, Geometry, Template, block_indices
+from redkiln.templates.template import Context, Geometry, Template, indices_of
 from redkiln.templates.tiles import LoadedTile, Source
+from redkiln.templates.unstaged import Runs, Unstaged
 
 Sums = list[list[k.Value]]
+
+_CACHED_BYTES = 8 << 20  # Up to here, all of b stays in a cache while blocks go down the result.
 
 
 class Matmul(Template[MatmulConfig]):
@@ -41,8 +45,35 @@ class Matmul(Template[MatmulConfig]):
         g, m, n, _ = self.sizes
         return g, ceildiv(m, config.tile_m), ceildiv(n, config.tile_n), config.split_k
 
+    def _runs(self, config: MatmulConfig) -> Runs | None:
+        """How the lanes store their own sums, if they can."""
+        is_whole = config.split_k == 1 and not self.b.across
+        return Runs.of(config.grid(self.engine), self.result) if is_whole else None
+
+    def _stays(self, config: MatmulConfig) -> bool:
+        """Whether a block takes one tile after another. Alone on its unit, it must hide their starts itself."""
+        is_queued = self.example(product(self._blocks(config))) > self.target.compute_units
+        return bool(config.grouped and is_queued and self._runs(config) and self.space.is_alone(config))
+
     def geometry(self, config: MatmulConfig) -> Geometry:
-        return Geometry(product(self._blocks(config)), config.grid(self.engine).threads)
+        blocks = product(self._blocks(config))
+        blocks = minimum(blocks, self.target.compute_units) if self._stays(config) else blocks
+        return Geometry(blocks, config.grid(self.engine).threads)
+
+    def _panel(self, config: MatmulConfig) -> Dim:
+        """How many tiles blocks take along n before they go down. Those that run together cover a square."""
+        across, (_, _, n, depth) = self._blocks(config)[2], self.space.sizes
+        if not isinstance(across, int) or n * depth * self.engine.dtype.itemsize <= _CACHED_BYTES:
+            return across
+        best = math.sqrt(self.target.compute_units * config.tile_m / config.tile_n)
+        return min((d for d in range(1, across + 1) if across % d == 0), key=lambda d: d / best + best / d)
+
+    def _place(self, config: MatmulConfig, number: k.Value) -> Shape:
+        """The batch, the tile along m and along n, and the part of the sum."""
+        (g, down, across, parts), panel = self._blocks(config), self._panel(config)
+        panels = 1 if panel == across else across // panel
+        batch, outer, row, inner, part = indices_of(number, g, panels, down, panel, parts)
+        return batch, row, outer * panel + inner, part
 
     def _prefetches(self, config: MatmulConfig, steps: Dim) -> bool:
         """Whether all blocks wait together for the previous kernel, with more weights than they can hold."""
@@ -53,48 +84,91 @@ class Matmul(Template[MatmulConfig]):
         deep = isinstance(steps, int) and steps > config.stages
         return waiting and deep and self.b.operand.is_constant and not self.b.across
 
+    def _steps(self, config: MatmulConfig) -> Dim:
+        return ceildiv(self.sizes[3], config.tile_k * config.split_k)
+
+    def _streams(self, config: MatmulConfig, a: LoadedTile, b: LoadedTile, place: Shape) -> list[Stream]:
+        (batch, down, across, part), steps = place, self._steps(config)
+        return [
+            Stream(a, lambda step: (batch, down * config.tile_m, (part * steps + step) * config.tile_k)),
+            Stream(b, lambda step: (batch, across * config.tile_n, (part * steps + step) * config.tile_k)),
+        ]
+
     def emit(self, config: MatmulConfig) -> None:
-        engine, grid, blocks = self.engine, config.grid(self.engine), self._blocks(config)
-        batch, down, across, part = block_indices(*blocks)
-        row, column = down * config.tile_m, across * config.tile_n
-        steps = ceildiv(self.sizes[3], config.tile_k * config.split_k)
+        engine, grid, steps, runs = (
+            self.engine,
+            config.grid(self.engine),
+            self._steps(config),
+            self._runs(config),
+        )
         copies = copies_needed(steps, config.stages)
         tile = SwizzledTile if config.grouped else LoadedTile
         a: Any = tile(self.a, engine, config.tile_m, config.tile_k, copies)
         b: Any = tile(self.b, engine, config.tile_n, config.tile_k, copies)
-        streams = [
-            Stream(a, lambda step: (batch, row, (part * steps + step) * config.tile_k)),
-            Stream(b, lambda step: (batch, column, (part * steps + step) * config.tile_k)),
-        ]
+        b.order = runs.column if runs else None
+        if runs and self._stays(config):
+            self._take_turns(config, a, b, runs)
+            return
+        batch, down, across, part = place = self._place(config, k.block_id())
+        streams, corner = (
+            self._streams(config, a, b, place),
+            (batch, down * config.tile_m, across * config.tile_n),
+        )
         if self._prefetches(config, steps):
-            b.prefetch(*streams[1].corner(0), steps * config.tile_k, down, max(self.example(blocks[1]), 1))
+            shares = max(self.example(self._blocks(config)[1]), 1)
+            b.prefetch(*streams[1].corner(0), steps * config.tile_k, down, shares)
         result = self.result.summed(part) if config.atomic else self.result
-        staging = Staging(grid, int(self.space.staging_room(config)), result, batch, row, column)
-        loop = streams, steps, config.stages, staging.prefetch
+        room = int(self.space.staging_room(config))
+        ending = (
+            Unstaged(runs, result, *corner)
+            if runs
+            else Staging(grid, room, result, *corner, self._split(config, place))
+        )
+        loop = streams, steps, config.stages, ending.prefetch
         if config.grouped:
-            total = k.constant(0, engine.accumulator, grid.across * engine.c_count)
             total = copy_ahead(
-                *loop, lambda c, _, copy: start_products(grid, a, b, copy, c), total, config.lag
+                *loop, lambda c, _, copy: start_products(grid, a, b, copy, c), no_products(grid), config.lag
             )
-            total = k.wait_products(0, total)
-            sums = [
-                [total[first : first + engine.c_count] for first in range(0, total.width, engine.c_count)]
-            ]
+            ending.store(finish_products(grid, total))
         else:
             sums = (copy_ahead if self.space.copies else load_ahead)(
                 *loop,
                 lambda c, _, copy: self._multiply(config, a, b, copy, c),
                 engine.zeros(grid.down, grid.across),
             )
-        split = None
-        if config.split_k > 1 and not config.atomic:
-            tiles, area = product(blocks[:3]), config.tile_m * config.tile_n
-            partial_sums = self.context.workspace(engine.accumulator, tiles * config.split_k * area, False)
-            arrivals = self.context.workspace(I32, tiles, True)
-            split = Split(
-                config.split_k, part, ravel((batch, down, across), blocks[:3]), partial_sums, arrivals
+            ending.store(sums)
+
+    def _split(self, config: MatmulConfig, place: Shape) -> Split | None:
+        if config.split_k == 1 or config.atomic:
+            return None
+        extents, area = self._blocks(config)[:3], config.tile_m * config.tile_n
+        tiles = product(extents)
+        partial_sums = self.context.workspace(self.engine.accumulator, tiles * config.split_k * area, False)
+        arrivals = self.context.workspace(I32, tiles, True)
+        return Split(config.split_k, place[3], ravel(place[:3], extents), partial_sums, arrivals)
+
+    @k.function
+    def _take_turns(self, config: MatmulConfig, a: SwizzledTile, b: SwizzledTile, runs: Runs) -> None:
+        """The next tile's first copies travel during this one's epilogue."""
+        grid, loop = runs.grid, Copying(self._steps(config), config.stages, config.lag)
+        tiles, units = k.as_value(product(self._blocks(config))), self.target.compute_units
+        loop.begin(self._streams(config, a, b, self._place(config, k.block_id())), lambda: None)
+        for turn in range((tiles - k.block_id() + (units - 1)) // units):
+            number = turn * units + k.block_id()
+            place = self._place(config, number)
+            streams = self._streams(config, a, b, place)
+            total = loop.run(
+                streams, lambda c, _, copy: start_products(grid, a, b, copy, c), no_products(grid)
             )
-        staging.store(sums, split)
+            sums = finish_products(grid, total)
+            if number + units < tiles:
+                k.barrier()
+                loop.fill(self._streams(config, a, b, self._place(config, number + units)))
+            else:
+                k.release_successors()
+            Unstaged(runs, self.result, place[0], place[1] * config.tile_m, place[2] * config.tile_n).store(
+                sums
+            )
 
     @k.function
     def _multiply(self, config: MatmulConfig, a: LoadedTile, b: LoadedTile, copy: Dim, sums: Sums) -> Sums:

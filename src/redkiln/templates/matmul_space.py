@@ -148,6 +148,12 @@ class Space:
         spare = 40 * 1024 if self.target.shared_bytes_per_unit > 64 * 1024 else 21 * 1024
         return np.where(config.grouped, most, np.maximum(self.tile_bytes(config), min(spare, most)))
 
+    def is_alone(self, config: MatmulConfig) -> bool:
+        """Whether a second block would find no room on the unit."""
+        grid = config.grid(self.engine)
+        crowded = 2 * grid.threads * (_sums(grid) + 36) > self.target.registers_per_unit
+        return crowded or 2 * int(self.tile_bytes(config)) > self.target.shared_bytes_per_unit
+
     def registers(self, table: np.recarray) -> np.ndarray:
         """An estimate, for each lane."""
         total = 36 + table.sums + np.where(table.grouped, 0, table.edge * 3 // 8)

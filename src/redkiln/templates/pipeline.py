@@ -24,7 +24,64 @@ def copies_needed(steps: Dim, stages: int) -> int:
     return max(min(stages, steps), 1) if isinstance(steps, int) else stages
 
 
-@k.function
+@dataclass(frozen=True)
+class Copying:
+    """A loop of `steps`, with up to `stages - 1` later tiles under way.
+
+    With `lag`, its work only starts group products, and those of that many steps may still be under way.
+    """
+
+    steps: Dim
+    stages: int
+    lag: int | None = None
+
+    @property
+    def all_fit(self) -> bool:
+        return isinstance(self.steps, int) and self.steps <= self.stages
+
+    @property
+    def ahead(self) -> list[int]:
+        return k.unroll(self.steps if self.all_fit else self.stages - 1 - (self.lag or 0))  # type: ignore[arg-type]
+
+    def begin(self, streams: Sequence[Stream], first: Callable[[], None]) -> None:
+        """`first` starts any other loads. Copies that it starts have arrived by the first step."""
+        # Weights do not depend on the previous kernel, so they travel while it ends.
+        for stream in streams:
+            for step in self.ahead * stream.tile.operand.is_constant:
+                stream.tile.copy(step, *stream.corner(step))
+        k.wait_for_predecessors()
+        self.fill([stream for stream in streams if not stream.tile.operand.is_constant], first)
+
+    def fill(self, streams: Sequence[Stream], first: Callable[[], None] = lambda: None) -> None:
+        for step in self.ahead:
+            for stream in streams:
+                stream.tile.copy(step, *stream.corner(step))
+            if step == 0:
+                first()
+            k.commit_copies()
+
+    @k.function
+    def run(self, streams: Sequence[Stream], work: Callable[[State, Dim, Dim], State], state: State) -> State:
+        steps, stages, lag, ahead = self.steps, self.stages, self.lag, len(self.ahead)
+        for step in k.steps(steps, unroll=1):
+            k.wait_copies(max(ahead - 1, 0))
+            if lag is not None:
+                k.wait_products(lag)
+                k.publish_shared()
+            k.barrier()
+            if lag is not None:
+                state = work(state, step, step % stages)
+            if not self.all_fit and k.below(step + ahead, steps):
+                later = k.index(step + ahead, steps)
+                for stream in streams:
+                    stream.tile.copy(later % stages, *stream.corner(later))
+            k.commit_copies()
+            if lag is None:
+                state = work(state, step, step % stages)
+        k.wait_copies(0)
+        return state
+
+
 def copy_ahead(
     streams: Sequence[Stream],
     steps: Dim,
@@ -34,41 +91,10 @@ def copy_ahead(
     state: State,
     lag: int | None = None,
 ) -> State:
-    """Run `work(state, step, copy)` for each step, with up to `stages - 1` later tiles under way.
-
-    `first` starts any other loads. Copies that it starts have arrived by the first step. With
-    `lag`, `work` only starts group products, and those of that many steps may still be under way.
-    """
-    all_fit = isinstance(steps, int) and steps <= stages
-    ahead = k.unroll(steps if all_fit else stages - 1 - (lag or 0))  # type: ignore[arg-type]
-    # Weights do not depend on the previous kernel, so they travel while it ends.
-    for stream in streams:
-        for step in ahead * stream.tile.operand.is_constant:
-            stream.tile.copy(step, *stream.corner(step))
-    k.wait_for_predecessors()
-    for step in ahead:
-        for stream in streams:
-            if not stream.tile.operand.is_constant:
-                stream.tile.copy(step, *stream.corner(step))
-        if step == 0:
-            first()
-        k.commit_copies()
-    for step in k.steps(steps, unroll=1):
-        k.wait_copies(max(len(ahead) - 1, 0))
-        if lag is not None:
-            k.wait_products(lag)
-            k.publish_shared()
-        k.barrier()
-        if lag is not None:
-            state = work(state, step, step % stages)
-        if not all_fit and k.below(step + len(ahead), steps):
-            later = k.index(step + len(ahead), steps)
-            for stream in streams:
-                stream.tile.copy(later % stages, *stream.corner(later))
-        k.commit_copies()
-        if lag is None:
-            state = work(state, step, step % stages)
-    k.wait_copies(0)
+    """Run `work(state, step, copy)` for each step, as `Copying` says."""
+    loop = Copying(steps, stages, lag)
+    loop.begin(streams, first)
+    state = loop.run(streams, work, state)
     k.release_successors()  # Any sooner, and their waiting blocks crowd this kernel's.
     return state
 

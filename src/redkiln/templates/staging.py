@@ -78,8 +78,17 @@ class Split:
 class Staging:
     """Writes the tile at (batch, row, column) of `result`, using at most `room` bytes of shared memory."""
 
-    def __init__(self, grid: WaveGrid, room: int, result: Result, batch: Dim, row: Dim, column: Dim) -> None:
-        self.grid, self.result, self.corner = grid, result, (batch, row, column)
+    def __init__(
+        self,
+        grid: WaveGrid,
+        room: int,
+        result: Result,
+        batch: Dim,
+        row: Dim,
+        column: Dim,
+        split: Split | None = None,
+    ) -> None:
+        self.grid, self.result, self.corner, self.split = grid, result, (batch, row, column), split
         self.down = grid.staged_down(room)
         self.wave_rows = self.down * grid.engine.a.rows
         self.rows = grid.waves_m * self.wave_rows
@@ -132,8 +141,8 @@ class Staging:
         return functools.reduce(operator.add, parts)
 
     @k.function
-    def store(self, sums: list[list[k.Value]], split: Split | None = None) -> None:
-        grid = self.grid
+    def store(self, sums: list[list[k.Value]]) -> None:
+        grid, split = self.grid, self.split
         k.reuse_shared()
         staged = k.shared(grid.engine.accumulator, grid.waves_k * self.rows * grid.pitch)
         together = next(n for n in reversed(range(1, _UNROLLED + 1)) if self.turns % n == 0)

@@ -60,7 +60,11 @@ def thread_index() -> Dim:
 
 def block_indices(*extents: Dim) -> Shape:
     """This block's place in a grid of these extents, of which the last runs fastest."""
-    flat = k.index(k.block_id(), symbolic.product(extents))
+    return indices_of(k.block_id(), *extents)
+
+
+def indices_of(number: k.Value, *extents: Dim) -> Shape:
+    flat = k.index(number, symbolic.product(extents))
     return tuple(k.index(at, n) for at, n in zip(symbolic.unravel(flat, extents), extents, strict=True))
 
 

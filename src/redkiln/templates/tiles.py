@@ -1,6 +1,6 @@
 """Tiles of an operand in shared memory: how a block fills them, and how a wave reads fragments."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from redkiln import language as k
 from redkiln import symbolic
@@ -111,6 +111,8 @@ class SharedTile:
 class LoadedTile(SharedTile):
     """A tile that the block fills from `source`. Columns past the end are zero; rows past it, anything finite."""
 
+    order: Callable[[Dim], Dim] | None = None  # which of the operand's rows each row holds; not if `across`
+
     def __init__(
         self, source: Source, engine: Engine, rows: int, depth: int, copies: int = 1, padded: bool = True
     ) -> None:
@@ -136,6 +138,9 @@ class LoadedTile(SharedTile):
             )
             yield row * steps[0], column * steps[1], k.below(piece, counts[0] * counts[1])
 
+    def _row(self, first: Dim, down: Dim) -> Dim:
+        return first + (self.order(down) if self.order else down)
+
     def _site(self, batch: Dim, row: Dim, column: Dim, mask: Mask) -> Site:
         _, rows, depth = self.operand.shape
         if self.source.across:
@@ -148,7 +153,8 @@ class LoadedTile(SharedTile):
         """Start to fill a copy from (row, column) of the operand, with no registers in between."""
         for down, along, exists in self._pieces():
             # These copies bypass the first cache, where repeats of the last row would queue for one line.
-            site = self._site(batch, row + down, column + along, k.below(row + down, self.operand.shape[1]))
+            at = self._row(row, down)
+            site = self._site(batch, at, column + along, k.below(at, self.operand.shape[1]))
             self._copy_piece(self.offset(copy, down, along), site, exists)
 
     @k.function
@@ -174,7 +180,7 @@ class LoadedTile(SharedTile):
     def fetch(self, batch: Dim, row: Dim, column: Dim, mask: Mask = True) -> list[k.Value]:
         """Load this thread's part of the tile at (row, column) into registers."""
         sites = [
-            self._site(batch, row + down, column + along + step, both(exists, mask))
+            self._site(batch, self._row(row, down), column + along + step, both(exists, mask))
             for down, along, exists in self._pieces()
             for step in range(self.stack)
         ]
