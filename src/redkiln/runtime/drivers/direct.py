@@ -36,7 +36,9 @@ def direct_launcher(driver: Driver, function: Function) -> Launcher | None:
     if not isinstance(driver, GpuDriver) or not _CODES.keys() >= set(binary.parameters):
         return None
     # Without declared argument types, ctypes converts less.
-    call, get_current = (ctypes.cast(f, type(f)) for f in (driver.api.launch, driver.api.get_current))
+    call = ctypes.cast(driver.api.launch, type(driver.api.launch))
+    # This one never blocks, so it may keep the interpreter's lock.
+    get_current = ctypes.cast(driver.api.get_current, ctypes.PYFUNCTYPE(ctypes.c_int))
     pack = struct.Struct("<" + "".join(_CODES[name] for name in binary.parameters)).pack_into
     scratch, handle, own_context = _Scratch(len(binary.parameters) + 1), P(function.handle), driver._context
     threads, shared, forks = binary.block_size, binary.dynamic_shared_bytes, len(_forks)
@@ -49,6 +51,6 @@ def direct_launcher(driver: Driver, function: Function) -> Launcher | None:
             pack(slots, 0, *arguments)
         except (struct.error, OverflowError):
             return False
-        return not call(handle, x, y, z, threads, 1, 1, shared, P(stream.value), pointers, None)
+        return not call(handle, x, y, z, threads, 1, 1, shared, stream.pointer, pointers, None)
 
     return launch

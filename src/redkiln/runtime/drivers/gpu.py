@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from redkiln import settings
@@ -45,6 +45,10 @@ def _call_once(key: int) -> None:
 @dataclass(eq=False)
 class Handle:
     value: int
+
+    @cached_property
+    def pointer(self) -> P:
+        return P(self.value)
 
 
 @dataclass(eq=False)
