@@ -375,6 +375,18 @@ class Cuda(Library):
             ctypes.memmove(c_void_p.from_address(values).value, b"line 1; fatal", 13)
         return code
 
+    def library_load(self, library, image, *options):
+        self.new(library, ctypes.create_string_buffer(ctypes.string_at(image)))
+
+    def library_module(self, module, library):
+        """Only now is the code compiled. The module has the library's handle, and ends with it."""
+        if (name := self.objects[library].value.decode()) not in self.images:
+            return 200
+        self.objects[library] = self.images[name]
+        put(module, library)
+
+    library_unload = Library.destroy
+
     def function_attribute(self, function, attribute, value):
         assert (attribute, value) == (8, self.objects[function].binary.shared_bytes)
 

@@ -237,7 +237,7 @@ def test_plans_and_graphs_are_bounded_and_share_weights_and_code(fake):
     calls = fake.library.calls
     assert len(program.plans) == MOST_PLANS
     assert calls["instantiate"] - calls["executable_destroy"] <= MOST_GRAPHS
-    assert calls["module_load"] == len(fake.binaries)
+    assert calls["module_load"] + calls["library_load"] == len(fake.binaries)
     assert fake.device.allocated_bytes < 1.1 * weight.nbytes
 
 

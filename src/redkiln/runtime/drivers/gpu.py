@@ -140,13 +140,24 @@ class GpuDriver(Driver):
         if sum(binary.format == "ptx" for binary in binaries) < 2:
             return [self._load(binary) for binary in binaries]
         with ThreadPoolExecutor(settings.WORKERS.get()) as pool:  # The driver compiles PTX as it loads it.
-            return list(pool.map(self._load, binaries))
+            return list(pool.map(lambda binary: self._load(binary, self._library(binary)), binaries))
 
-    def _load(self, binary: Binary) -> Function:
+    def _library(self, binary: Binary) -> Handle | None:
+        """CUDA compiles libraries side by side, but modules one at a time. After None, `_load` says why."""
+        api, library, module = self.api, P(), P()
+        if self._try(api.library_load, byref(library), binary.code, None, None, 0, None, None, 0):
+            return None
+        if self._try(api.library_module, byref(module), library.value):
+            self._try(api.library_unload, library.value)
+            return None
+        return self.own(Handle(module.value or 0), partial(self._try, api.library_unload, library.value))
+
+    def _load(self, binary: Binary, module: Handle | None = None) -> Function:
         api, value, log = self.api, P(), ctypes.create_string_buffer(1 << 14)
         try:
-            self._call(*api.load_module(byref(value), binary.code, log))
-            module = self._owned(value.value or 0, api.module_unload)
+            if module is None:
+                self._call(*api.load_module(byref(value), binary.code, log))
+                module = self._owned(value.value or 0, api.module_unload)
             function = self._new(api.module_function, module.value, binary.symbol.encode())
             for request in api.prepare_function(function, binary):
                 self._call(*request)
