@@ -70,9 +70,10 @@ def test_kernels_that_load_together_explain_a_failure_and_leave_nothing(fake):
     with pytest.raises(errors.DriverError, match=r"kernel add cannot be loaded.*doubleError"):
         fake.device._load([dataclasses.replace(good, code=b"nonsense")] * 2)
     assert len(fake.library.objects) == before
+    fake.library.calls.clear()
     functions = fake.device._load([good, good])
     assert [function.binary for function in functions] == [good, good]
-    assert fake.library.calls["library_load"] == 4 * (fake.device.name == "cuda:0")
+    assert fake.library.calls["library_load"] == 2 * (fake.device.name == "cuda:0")
 
 
 @pytest.fixture

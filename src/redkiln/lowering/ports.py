@@ -16,7 +16,7 @@ from redkiln.plan import Packing
 from redkiln.symbolic import Dim, Shape
 from redkiln.templates.operands import Address, Operand, Result, Transform
 from redkiln.templates.rows import Reduction, RowWork
-from redkiln.templates.sites import Site, read, write
+from redkiln.templates.sites import Mask, Site, read, write
 
 
 class Prologue(Operand):
@@ -107,11 +107,12 @@ class Epilogue(Result):
         self.write(site)
         del self.evaluator.bound[self.group.anchor]
 
-    def write(self, site: Site) -> None:
+    def write(self, site: Site, wanted: Mask = True) -> None:
         sites = [site.at(self.index_of(node, site.index)) for _, node, _ in self.stores]
         values = [self.evaluator.at(node, at) for (_, node, _), at in zip(self.stores, sites, strict=True)]
         for (number, _, storage), at, value in zip(self.stores, sites, values, strict=True):
-            write(self.evaluator.arguments.store(number, storage), storage.position(at.index), value, at)
+            array = self.evaluator.arguments.store(number, storage)
+            write(array, storage.position(at.index), value, at.where(wanted))
 
 
 class Logits(Transform):
@@ -169,8 +170,8 @@ class Reductions(RowWork):
     def set_totals(self, number: int, totals: Sequence[k.Value]) -> None:
         self.evaluator.bound.update(zip(self.nodes[number], totals, strict=True))
 
-    def store_rows(self, site: Site) -> None:
-        self.rows.write(site.at(self.locate(site.index)))
+    def store_rows(self, site: Site, wanted: Mask) -> None:
+        self.rows.write(site.at(self.locate(site.index)), wanted)
 
-    def store_elements(self, site: Site) -> None:
-        self.elements.write(site.at(self.locate(site.index)))
+    def store_elements(self, site: Site, wanted: Mask) -> None:
+        self.elements.write(site.at(self.locate(site.index)), wanted)

@@ -13,7 +13,7 @@ from redkiln import symbolic
 from redkiln.dtypes import DType
 from redkiln.symbolic import Dim, Shape, ceildiv, product
 from redkiln.templates.elementwise import vector_width
-from redkiln.templates.sites import Site, both, clamped, fold, inside, lane
+from redkiln.templates.sites import Mask, Site, both, clamped, fold, inside, lane
 from redkiln.templates.template import (
     Context,
     Geometry,
@@ -56,11 +56,12 @@ class RowWork(ABC):
     def set_totals(self, number: int, totals: Sequence[k.Value]) -> None: ...
 
     @abstractmethod
-    def store_rows(self, site: Site) -> None:
+    def store_rows(self, site: Site, wanted: Mask) -> None:
         """Store what has one value for each row. The reduced axes' indices are 0."""
 
     @abstractmethod
-    def store_elements(self, site: Site) -> None: ...
+    def store_elements(self, site: Site, wanted: Mask) -> None:
+        """`wanted` masks only the stores, so that what was loaded at `site` serves again."""
 
 
 class RowsConfig(NamedTuple):
@@ -181,10 +182,10 @@ class Rows(Template[RowsConfig]):
                         parts = self._add(number, parts, self._site(row, turn * config.threads + thread))
                     totals = [r.combine(a, b) for r, a, b in zip(reductions, totals, parts, strict=True)]
             self.work.set_totals(number, self._share(config, reductions, totals, place, thread))
-        self.work.store_rows(self._site(row, None).where(both(exists, k.below(thread, 1))))
+        self.work.store_rows(self._site(row, None), both(exists, k.below(thread, 1)))
         if self.work.has_elements:
             for turn in k.unroll(held) if held else k.steps(turns):
-                self.work.store_elements(self._site(row, turn * config.threads + thread).where(exists))
+                self.work.store_elements(self._site(row, turn * config.threads + thread), exists)
 
     def _held_turns(self, turns: Dim) -> int:
         """How many vectors each thread keeps in registers; 0 if it loops instead."""
