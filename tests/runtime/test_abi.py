@@ -16,10 +16,8 @@ from redkiln.runtime.drivers import api, cuda, hip
 
 pytestmark = pytest.mark.ci
 
-FOLDERS = [
-    *filter(None, os.environ.get("REDKILN_TEST_INCLUDE", "").split(os.pathsep)),
-    *("/usr/include", "/opt/rocm/include", "/usr/local/cuda/include"),
-]
+LISTED = list(filter(None, os.environ.get("REDKILN_TEST_INCLUDE", "").split(os.pathsep)))
+FOLDERS = [*LISTED, "/usr/include", "/opt/rocm/include", "/usr/local/cuda/include"]
 PRELUDE = """
 #include <cstddef>
 #include <type_traits>
@@ -128,6 +126,7 @@ HIP_HEADER = (
 
 def test_the_driver_agrees_with_every_header_that_is_installed():
     assert holding("hip/hip_runtime_api.h"), "Install HIP's headers: on Debian, libamdhip64-dev."
+    assert set(LISTED) <= {*holding("hip/hip_runtime_api.h"), *holding("cuda.h")}
     for folder in holding("hip/hip_runtime_api.h"):
         assert mismatches(folder, HIP_HEADER, hip_facts(folder)) == [], folder
     for folder in holding("cuda.h"):
