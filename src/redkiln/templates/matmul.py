@@ -31,8 +31,9 @@ class Matmul(Template[MatmulConfig]):
         self.engine = engine_for(self.target, contraction.dtype)
         self.a = Source(contraction.a, self.engine, self.target)
         self.b = Source(contraction.packed_b() or contraction.b, self.engine, self.target)
+        sizes, is_wide = tuple(map(self.example, self.sizes)), self.result.width_along(2, 4) == 4
         self.space = matmul_space.Space(
-            self.target, self.engine, self.a, self.b, tuple(map(self.example, self.sizes)), self.sizes[3]
+            self.target, self.engine, self.a, self.b, sizes, self.sizes[3], is_wide
         )
 
     def configs(self) -> Sequence[MatmulConfig]:

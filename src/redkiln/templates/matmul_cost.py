@@ -1,7 +1,7 @@
 """Estimates the time of each of the GPU matmul's configs.
 
 The form is a block's latency against the throughput of what blocks share. The constants are fitted to
-kernels timed on an H200; those for loads through registers, which AMD uses, to its portable profile.
+kernels timed on an H100 and an H200; those for loads through registers, which AMD uses, to their portable profile.
 """
 
 from typing import NamedTuple
@@ -19,6 +19,7 @@ class Work(NamedTuple):
     steps: np.ndarray
     shared_bytes: np.ndarray
     registers: np.ndarray
+    unstaged: np.ndarray  # whether lanes store their own sums
 
 
 class Costs(NamedTuple):
@@ -46,17 +47,22 @@ class Costs(NamedTuple):
     overlap: float  # the share of a neighbour's work that a block still waits for
     crowding: float  # blocks that fill a unit keep the next kernel from starting
     prologue_load: float
+    lane_store: float  # 128 results, unstaged
+    lane_turn: float  # a thread's vector of them
+    doubling: float  # blocks that start early may share a unit while another is free
 
 
 _COPYING = Costs(
-    launch=998, block=1070, step=80, latency=418, travel=2.03, first_tile=0.07, load=0.5, engine_step=60,
+    launch=998, block=1070, step=80, latency=418, travel=2.03, first_tile=0.07, load=0.5, engine_step=120,
     math=2.31, group_math=1.39, shared_line=0.72, cache_line=0.68, short_line=1.38, wave_load=1.14, store=3.55,
     staged=16, thread_store=10.5, split=2180, split_line=3.77, overlap=0.94, crowding=104, prologue_load=0.48,
+    lane_store=12, lane_turn=60, doubling=0.1,
 )  # fmt: skip
 _THROUGH_REGISTERS = Costs(
     launch=2590, block=91, step=270, latency=233, travel=0.9, first_tile=0.76, load=1.59, engine_step=10,
     math=2.3, group_math=1, shared_line=0.82, cache_line=1.89, short_line=1.95, wave_load=0.47, store=14.1,
     staged=5.4, thread_store=34, split=2050, split_line=4.2, overlap=1.03, crowding=159, prologue_load=5.78,
+    lane_store=15, lane_turn=50, doubling=0,
 )  # fmt: skip
 # Not measured: a narrower path from the cache, and matrix units that come nearer to their peak.
 _AMD = _THROUGH_REGISTERS._replace(math=1.25, cache_line=5, shared_line=1, wave_load=4)
@@ -111,14 +117,17 @@ def cycles(target: Target, engine: Engine, t: np.recarray, work: Work) -> np.nda
     ahead = np.maximum(t.stages - 1 - lag, 1) if work.copies else 1 + (t.stages - 1) / 16
     waits = np.where(work.copies & (steps <= t.stages), 0, np.maximum(steps - ahead, 0) / ahead)
     travel = (t.tile_m + t.tile_n) * t.tile_k * size / 128 * c.travel
-    stored = area / 128 * (c.store + c.staged * t.waves_k)
-    ending = stored + np.maximum(area / (8 * t.threads), 1) * c.thread_store
+    stored = area / 128 * np.where(work.unstaged, c.lane_store, c.store + c.staged * t.waves_k)
+    ending = stored + np.maximum(area / (8 * t.threads), 1) * np.where(
+        work.unstaged, c.lane_turn, c.thread_store
+    )
     ending += np.where(t.split_k > 1, c.split + area / 32 * t.split_k * c.split_line, 0)
     starting = c.block + travel * c.first_tile + loads * np.minimum(t.stages, steps) * c.prologue_load
     alone = starting + _slowest(steps * (issue + busy), waits * (c.latency + travel)) + ending
     shared = steps * busy + stored
     rounds = queued / resident + (-queued % resident) / resident * 0.7
     crowded = c.crowding * (resident == fit) * (queued == resident)
+    crowded = crowded + c.doubling * target.early_launch * shared * (queued < fit)
     return (
         c.launch + crowded + rounds * _slowest(alone + (resident - 1) * shared * c.overlap, resident * shared)
     )

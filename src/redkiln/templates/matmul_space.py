@@ -126,6 +126,7 @@ class Space:
     b: Source
     sizes: tuple[int, ...]  # the example's g, m, n and k
     depth: Dim  # k
+    has_wide_rows: bool  # whether the result takes whole vectors along n
 
     @property
     def copies(self) -> bool:
@@ -185,12 +186,12 @@ class Space:
         return t[fits]
 
     def work(self, table: np.recarray) -> matmul_cost.Work:
-        shared = np.maximum(
-            self.tile_bytes(table), np.minimum(table.staged * table.down, self.staging_room(table))
-        )
+        unstaged = (table.waves_k == 1) & (table.split_k == 1) & (self.has_wide_rows and not self.b.across)
+        staged = np.minimum(table.staged * table.down, self.staging_room(table))
+        shared = np.maximum(self.tile_bytes(table), np.where(unstaged, 0, staged))
         widths = self.a.width, self.b.width
         return matmul_cost.Work(
-            self.sizes, widths, self.copies, self.steps(table), shared, self.registers(table)
+            self.sizes, widths, self.copies, self.steps(table), shared, self.registers(table), unstaged
         )
 
     def ordered(self) -> Sequence[MatmulConfig]:
