@@ -17,9 +17,11 @@ from redkiln.graph.ops.ordering import FOLD, SCAN, SUPPRESS
 from redkiln.graph.ops.reductions import REDUCE
 from redkiln.graph.ops.views import CONCAT, PAD, VIEWS
 from redkiln.lowering.index_maps import PLAIN_VIEWS
+from redkiln.lowering.magnitudes import magnitudes
 
 PRODUCTS = frozenset({DOT, CONV, SCORES, ATTENTION})
 _LARGEST = 32768.0
+_LARGEST_ESTIMATE = 1024.0  # Trained networks' outliers have been seen at 50 times their estimate.
 
 
 def factors(node: Node) -> tuple[Node, ...]:
@@ -34,7 +36,9 @@ class Precision:
         self._stored: set[Node] = set()
         if narrow is None:
             return
-        huge: set[Node] = set()
+        estimates = magnitudes(nodes) if narrow == dtypes.F16 else {}
+        huge = {node for node, size in estimates.items() if size > _LARGEST_ESTIMATE}
+        huge |= {node for node in nodes if not huge.isdisjoint(factors(node))}
         for node in nodes:
             if node.op is CONSTANT and node.dtype == F32 and narrow == dtypes.F16:
                 value = node.attrs["value"]
