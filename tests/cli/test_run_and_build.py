@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
         np.savez(path / name, **arrays)
 
     m = Model()
-    onnx.save(m.proto(m.Multinomial(m.Bernoulli(m.input(2, 3)))), path / "unsupported.onnx")
+    onnx.save(m.proto(m.RegexFullMatch(m.StringNormalizer(m.input(3)))), path / "unsupported.onnx")
 
     redkiln.build(proto, ["gfx1100"], shapes={"x0": (5, 7)}).save(path / "amd.rkb")
     (path / "cut.rkb").write_bytes((path / "amd.rkb").read_bytes()[:-100])
@@ -66,7 +66,12 @@ REFUSED = {
     "run m.onnx --device cpu --inputs name.npz": ["'image'", "'x0'"],
     "run m.onnx --device cpu --inputs rank.npz": ["'x0'", "[7]", "rows"],
     "run m.onnx --device cpu --inputs type.npz": ["'x0'", "int64", "float32"],
-    "run unsupported.onnx --device cpu": ["Bernoulli_0", "Multinomial_1", "opset 20", "operators.md"],
+    "run unsupported.onnx --device cpu": [
+        "StringNormalizer_0",
+        "RegexFullMatch_1",
+        "opset 20",
+        "operators.md",
+    ],
     "run cut.rkb --device cpu": ["cut.rkb", "damaged"],
     "run newer.rkb --device cpu": ["newer.rkb", "99"],
     "run amd.rkb --device cpu": ["gfx1100", "cpu"],

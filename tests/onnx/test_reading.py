@@ -3,8 +3,9 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_harness import agree, assert_close, noise, parse, runner
+from onnx_harness import agree, assert_close, integers, noise, parse, runner
 
+import redkiln
 from redkiln.errors import ModelError, UnsupportedError
 from redkiln.frontends.onnx import read
 
@@ -76,6 +77,28 @@ def test_external_data(tmp_path):
         read(path)
 
 
+def test_external_data_beyond_four_gigabytes(tmp_path):
+    path, start = save_split(tmp_path / "model"), (1 << 32) + 4096
+    with open(path.with_name("weights.bin"), "wb") as file:  # The gap takes no room on the disk.
+        file.seek(start)
+        file.write(WEIGHTS.tobytes())
+    model = onnx.load(path, load_external_data=False)
+    next(x for x in model.graph.initializer[0].external_data if x.key == "offset").value = str(start)
+    path.write_bytes(model.SerializeToString())
+    assert_is_layer(path)
+
+
+def test_a_tensor_of_more_than_two_gigabytes():
+    text = "(int8[n, 4096] table, int64[2, 2] i) => (int8[2, 2, 4096] y) { y = Gather (table, i) }"
+    rows, i = (1 << 19) + 9, np.int64([[0, 1 << 19], [-1, 7]])
+    with redkiln.compile(parse(text), device="cpu") as program:
+        table = program.device.allocate(
+            (rows, 4096), np.int8, pinned=True
+        )  # Pages that nothing touches take no memory.
+        table.array[i] = expected = integers(-128, 128, 2, 2, 4096, dtype=np.int8)
+        np.testing.assert_array_equal(program.run({"table": table, "i": i})["y"], expected)
+
+
 def test_external_data_in_a_cache_of_links(tmp_path):
     blobs, snapshot = save_split(tmp_path / "blobs").parent, tmp_path / "snapshots" / "main"
     snapshot.mkdir(parents=True)
@@ -100,10 +123,10 @@ def test_external_data_outside_the_folder_is_not_read(tmp_path, way):
 
 def test_all_unsupported_operators_are_listed_at_once():
     text = """(float[2] x, bool c) => (float[2] y) {
-        [first] a = Bernoulli (x)
+        [first] a = StringSplit (x)
         [second] b = acme.Sharpen (a)
         [third] d = Relu <leak = 0.1> (b)
-        [unused] e = Multinomial (x)
+        [unused] e = StringConcat (x, x)
         y = If (c) <
             then_branch = t () => (float[2] r) { [inner] r = MaxRoiPool (d, d) },
             else_branch = f () => (float[2] r) { r = Neg (d) }
@@ -112,7 +135,7 @@ def test_all_unsupported_operators_are_listed_at_once():
     with pytest.raises(UnsupportedError) as caught:
         read(parse(text))
     assert str(caught.value).splitlines()[1:] == [
-        "  Bernoulli (opset 18): node 'first'",
+        "  StringSplit (opset 18): node 'first'",
         "  acme.Sharpen (opset 1): node 'second'",
         "  Relu (opset 18) with the attribute 'leak': node 'third'",
         "  MaxRoiPool (opset 18): node 'inner'",
