@@ -200,6 +200,22 @@ def test_one_threads_fence_publishes_the_stores_of_every_wave(chip, backend):
 
 
 @pytest.mark.ci
+@pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
+def test_wide_stores_on_cdna_have_no_scalar_offset(chip):
+    """With one, LLVM 22 lets the next instruction overwrite the data before the chip has read it."""
+
+    def body(x, y):
+        at = k.index(k.thread_id(), 64) * 4
+        value = x.load(at, 4)
+        for row in range(4):
+            y.store(at + 5000 * row, value := value * value)
+
+    stores = [line for line in disassemble(build(body, chip, [F32, F32], 64)) if "store_dwordx4" in line]
+    assert len(stores) == 4
+    assert all(", 0 offen" in line for line in stores)
+
+
+@pytest.mark.ci
 @pytest.mark.parametrize("chip", ["gfx900", "gfx942", "gfx1100", "gfx1201"])
 def test_our_linker_agrees_with_lld(chip, tmp_path):
     backend, target = backends.get_backend("llvm"), get_target(chip)

@@ -19,6 +19,7 @@ class _Family(NamedTuple):
     has_row_xor: bool  # DPP's row_xmask, and permlanex16
     has_mixed_sign_dot: bool  # which replaces the signed one
     leaves_stores_under_way: bool = False  # at a barrier
+    features: str = ""
 
 
 _FAMILIES = {
@@ -26,7 +27,8 @@ _FAMILIES = {
     "cdna": _Family(0x00020000, False, False, True),
     "rdna1": _Family(0x31016000, True, False),
     "rdna2": _Family(0x31016000, True, False),
-    "rdna3": _Family(0x31004000, True, True),
+    # LLVM 22 is the first to use halves of registers, which gave AMD's Triton team wrong results on real cards.
+    "rdna3": _Family(0x31004000, True, True, features=",-real-true16"),
     "rdna4": _Family(0x31004000, True, True),
 }
 
@@ -68,7 +70,8 @@ class Amdgcn(Dialect):
 
     @staticmethod
     def machine(target: Target) -> tuple[str, str, str]:
-        return "amdgcn-amd-amdhsa", target.processor, f"+wavefrontsize{target.wave_size}"
+        features = f"+wavefrontsize{target.wave_size}{_FAMILIES[target.family].features}"
+        return "amdgcn-amd-amdhsa", target.processor, features
 
     def module(self, parameters: list[tuple[str, str]], body: str) -> str:
         axes = {op.attrs["axis"] for op in self.ops if op.name == "block_id"}
@@ -216,11 +219,11 @@ class Amdgcn(Dialect):
         varies = access.mask is not None or access.position_id in self._varying
         return access.memory in self._descriptors and varies and not access.coherent
 
-    def _buffer_operands(self, access: Access) -> tuple[Value, ...]:
+    def _buffer_operands(self, access: Access, scalar_offset: bool = True) -> tuple[Value, ...]:
         w = self.writer
         offset = access.offset * access.itemsize
         near = offset % 4096
-        far = offset - near if 0 <= offset < _LARGEST_CONSTANT else 0
+        far = offset - near if scalar_offset and 0 <= offset < _LARGEST_CONSTANT else 0
         start = w.binary("mul", w.cast("trunc", access.position, "i32"), access.itemsize)
         start = w.binary("add", start, _BIAS + offset - far - near)
         if access.mask is not None:
@@ -242,7 +245,10 @@ class Amdgcn(Dialect):
             return
         for piece, part in self.store_pieces(access, value, _widest(access)):
             words = self.writer.bitcast(part, _words(piece)[0])
-            self.writer.call_void("amdgcn.raw.ptr.buffer.store", words, *self._buffer_operands(piece))
+            # The next instruction must not overwrite what a wide store reads. LLVM 22 sees to that only
+            # without a scalar offset, but CDNA 3 and 4 need it in either case.
+            operands = self._buffer_operands(piece, piece.size <= 8 or self.target.family != "cdna")
+            self.writer.call_void("amdgcn.raw.ptr.buffer.store", words, *operands)
 
 
 def _widest(access: Access) -> int:
