@@ -220,3 +220,23 @@ def test_defect_17_threads_make_launch_and_destroy_executables_at_once(kit):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(4))) == [0, 10, 20, 30]
+
+
+def test_hip_gets_no_node_whose_only_parent_has_four_earlier_children(fake):
+    """Its classic executor forgets that edge. Children of the children make sure that added edges count too."""
+    x, graph = fake.ints([1, 2]), fake.device.graph()
+    outs = [fake.ints([0, 0]) for _ in range(20)]
+    nodes = [graph.add_fill(x, 3)]
+    for number, out in enumerate(outs):
+        nodes.append(graph.add_kernel(*fake.affine(out, x, number, 0), after=nodes[number // 12]))
+    executable, stream = graph.instantiate(), fake.device.stream()
+    executable.launch(stream)
+    stream.synchronize()
+    assert [out.numpy()[0] for out in outs] == [3 * number for number in range(20)]
+    (edges,) = (made.edges for made in fake.library.objects.values() if hasattr(made, "launches"))
+    places = [
+        sum(parents <= others for earlier, others in edges.items() if earlier < node)
+        for node, parents in edges.items()
+        if len(parents) == 1
+    ]
+    assert max(places) == (3 if fake.device.name == "hip:0" else 11)

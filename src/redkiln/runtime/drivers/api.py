@@ -156,6 +156,10 @@ class Api(ABC):
     @abstractmethod
     def add_fill(self, node: Sequence[Any], fill: Fill, context: int) -> Request: ...
 
+    def edges(self, wanted: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+        """The earlier nodes that each node of a graph must follow, so that the library keeps `wanted`."""
+        return wanted
+
     def early_edge(self, graph: int, before: int, after: int) -> Request:
         """An edge that lets the kernel `after` start early. Only where `has_early_edges`."""
         raise NotImplementedError(f"{self.kind} has no early launches")

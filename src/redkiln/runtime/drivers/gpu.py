@@ -271,7 +271,7 @@ class GpuDriver(Driver):
             # The graph is kept, because its nodes name the executable's.
             graph = self._new(api.graph_create, 0)
             cleanup.callback(self._try, api.graph_destroy, graph)
-            for operation, after in items:
+            for (operation, _), after in zip(items, api.edges([item.after for item in items]), strict=True):
                 early = []
                 if isinstance(operation, Call) and operation.function.binary.starts_early:
                     early = [i for i in after if api.has_early_edges and isinstance(items[i].operation, Call)]

@@ -15,6 +15,7 @@ from redkiln.runtime.drivers.operations import Call, Copy, Fill, Span
 
 # By whether the source, then the target, is on the host.
 COPY_KINDS = {(True, True): 0, (True, False): 1, (False, True): 2, (False, False): 3}
+_GRAPH_QUEUES = 4  # that HIP spreads a graph's branches over
 
 
 class PropertyOffsets(NamedTuple):
@@ -168,6 +169,20 @@ class HipApi(Api):
             kernelParams=ctypes.addressof(pointers),
             sharedMemBytes=binary.dynamic_shared_bytes,
         )
+
+    def edges(self, wanted: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+        """Some versions let a node start early if it has one parent, of which it is the fifth child or later.
+
+        Such a node also follows the sibling that has the same queue, and so would run before it anyway.
+        """
+        children: list[list[int]] = [[] for _ in wanted]
+        result = []
+        for node, parents in enumerate(wanted):
+            is_exposed = len(parents) == 1 and len(siblings := children[parents[0]]) >= _GRAPH_QUEUES
+            result.append((*parents, siblings[-_GRAPH_QUEUES]) if is_exposed else parents)
+            for parent in result[-1]:
+                children[parent].append(node)
+        return result
 
     def copy(self, copy: Copy, stream: int) -> Request:
         if copy.extent[1:] == (1, 1):
