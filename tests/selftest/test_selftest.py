@@ -1,13 +1,18 @@
+import contextlib
+import dataclasses
 import os
 import re
 import subprocess
 import sys
 
 import pytest
+from runtime import double
+from runtime.kit import signature_of
 from template_cases import GPU_TEMPLATES, ORDERING
 
+import redkiln
 from redkiln.errors import DeviceError, InputError
-from redkiln.runtime import open_device
+from redkiln.runtime import Program, open_device
 from redkiln.selftest.checks import checks
 from redkiln.selftest.report import markdown
 from redkiln.selftest.supervisor import Result, Selftest
@@ -61,6 +66,22 @@ def test_a_crash_or_a_wrong_answer_fails_only_its_own_line():
     assert [crash.passed, wrong.passed, right.passed] == [False, False, True]
     assert crash.detail == "crashed with the signal 'Segmentation fault': Memory access fault by GPU node-1"
     assert wrong.detail.startswith("error 1.0e-03, above 1e-04")
+
+
+@pytest.mark.parametrize("fault", ["well", "stale", "idle", "deaf to updates"])
+def test_a_check_passes_only_if_the_driver_replays_well(fault, monkeypatch):
+    library = double.Hip()
+    device, library.replay = library.open(), fault
+
+    def compile_for_the_double(model, device, precision):
+        (plan,) = redkiln.build(model, ["cpu"], precision=precision).plans
+        binaries = tuple(library.adopt(binary, f"k{number}") for number, binary in enumerate(plan.binaries))
+        plan = dataclasses.replace(plan, target="gfx1100", binaries=binaries)
+        return Program(signature_of(plan), device, [plan], None)
+
+    monkeypatch.setattr(redkiln, "compile", compile_for_the_double)
+    with contextlib.nullcontext() if fault == "well" else pytest.raises(RuntimeWarning, match="Graph replay"):
+        assert checks(device)["scatter, fp32"](device)[0]
 
 
 def test_a_hang_fails_its_line():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -38,14 +39,19 @@ def _compare(case: Case, precision: str, device: runtime.Device) -> tuple[bool, 
     expected = np.asarray(next(iter(ReferenceEvaluator(case.model()).run(None, case.feed()))))
     case, option = case.in_precision(precision)
     feed = case.feed()
-    with redkiln.compile(case.model(), device, precision=option) as program:
-        first, *replays = (program.run(feed)["y"] for _ in range(3))
+    with redkiln.compile(case.model(), device, precision=option) as program, warnings.catch_warnings():
+        # A Program gets by without graphs if the driver replays them wrongly, but the report must say so.
+        warnings.filterwarnings("error", "Graph replay")
+        # With other values first, a replay that keeps old results or old addresses cannot pass.
+        program.run({name: np.roll(array, 1) for name, array in feed.items()})
+        first = program.run({name: device.upload(array) for name, array in feed.items()})["y"]
+        again = program.run(feed)["y"]
         used = ", ".join(dict.fromkeys(launch.template for launch in program.kernels))
     error, limit = _error(first, expected), TOLERANCES[precision]
     if not error <= limit:
         return False, f"error {error:.1e}, above {limit:.0e} ({used})"
-    if any(replay.tobytes() != first.tobytes() for replay in replays):
-        return False, f"a replay gave other bits than the first run ({used})"
+    if again.tobytes() != first.tobytes():
+        return False, f"two runs gave different bits ({used})"
     return True, f"error {error:.1e} ({used})"
 
 
