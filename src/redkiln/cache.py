@@ -33,6 +33,7 @@ _CHECKS_PER_LIMIT = 100
 _log = logging.getLogger("redkiln")
 _elsewhere: ContextVar[Path | None] = ContextVar("the cache's folder", default=None)
 _unchecked: Counter[Path] = Counter()  # bytes written since the size was last looked at
+_checked: dict[Path, int] = {}  # the size that was found then
 
 
 @functools.cache
@@ -83,11 +84,15 @@ def _write(parent: Path, data: codec.Blob) -> str:
         _read(path)
         return path.name
     # A repaired file system can leave a file where a folder was, and the reverse.
-    for place in (parent, *parent.parents):
-        if place.is_relative_to(_root()) and place.is_file():
-            place.unlink(missing_ok=True)
-    shutil.rmtree(path, ignore_errors=True)
-    parent.mkdir(parents=True, exist_ok=True)
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        for place in (parent, *parent.parents):
+            if place.is_relative_to(_root()) and place.is_file():
+                place.unlink(missing_ok=True)
+        parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
     with atomic_write(path, durable=False) as file:
         file.write(data)
     _unchecked[_root()] += len(data)
@@ -154,7 +159,7 @@ def load_plans(name: str) -> Iterator[Plan]:
 def save_plan(name: str, plan: Plan) -> None:
     if sum(array.nbytes for array in plan.weights.values()) < settings.CACHE_LIMIT.get():
         _save("plans", name, lambda: codec.encode_plan(plan, _put))
-    _keep_to_limit(always=True)
+    _keep_to_limit(strictly=True)
 
 
 def load_scopes(family: str) -> Iterator[tuple[str, Plan]]:
@@ -233,6 +238,7 @@ def prune(limit: int | None = None) -> int:
             if path.parent != blobs:
                 with contextlib.suppress(OSError):
                     path.parent.rmdir()
+    _checked[_root()], _unchecked[_root()] = left, 0
     return before - left
 
 
@@ -240,9 +246,10 @@ def clear() -> int:
     return prune(0)
 
 
-def _keep_to_limit(always: bool = False) -> None:
-    """Adding up all files takes too long to do for each kernel."""
-    if always or _unchecked[_root()] * _CHECKS_PER_LIMIT > settings.CACHE_LIMIT.get():
-        _unchecked[_root()] = 0
+def _keep_to_limit(strictly: bool = False) -> None:
+    """Adding up all files takes too long to do for each kernel, or for each plan while there is room."""
+    root, limit = _root(), settings.CACHE_LIMIT.get()
+    may_be_over = root not in _checked or _checked[root] + _unchecked[root] > limit
+    if (strictly and may_be_over) or _unchecked[root] * _CHECKS_PER_LIMIT > limit:
         with contextlib.suppress(OSError):
             prune()

@@ -102,6 +102,14 @@ def test_the_limit_drops_what_was_used_longest_ago(cold, compiled, monkeypatch):
         assert bool(compiled) != is_kept
 
 
+def test_a_cache_with_room_is_added_up_once(cold, monkeypatch):
+    walks, own_files = [], cache._own_files
+    monkeypatch.setattr(cache, "_own_files", lambda: walks.append(1) or own_files())
+    for factor in (1, 2, 3):
+        compile_and_check(factor, SIM)
+    assert len(walks) == 1
+
+
 def test_the_command_shows_prunes_and_clears_only_its_own_files(cold):
     def command(*words):
         return CliRunner().invoke(app, ["cache", *words], catch_exceptions=False).output
