@@ -55,6 +55,7 @@ def test_the_pkgbuild_lists_what_the_project_does():
         ARCH_NAMES.get(name_of(requirement), name_of(requirement)) + limit
         for requirement in PROJECT["dependencies"]
         for limit in requirement.removeprefix(name_of(requirement)).split(",")
+        if not limit.startswith("!=")  # pacman cannot say it
     ]
     assert sorted(listed("depends")) == sorted(wanted)
     assert set(listed("optdepends")) == extras()
