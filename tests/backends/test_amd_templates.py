@@ -39,6 +39,14 @@ PRODUCTS = {
     ),
     "attention": NAMED["attention"],
 }
+_IMAGE = {"x": (8, 64, 56, 56)}, {"w1": (64, 64, 1, 1), "w2": (64, 1, 3, 3)}
+_BETWEEN = "a = Conv (x, w1) b = {} y = Conv (b, w1)"  # so that both its ends are channels-last
+STREAMING = {
+    "elementwise": Case("", "y = Add (a, b)", {"a": (999, 1000), "b": (1000,)}),
+    "rows": Case("", "y = LayerNormalization (x, gain)", {"x": (999, 776)}, {"gain": (776,)}),
+    "pool": Case("", _BETWEEN.format("MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (a)"), *_IMAGE),
+    "depthwise": Case("", _BETWEEN.format("Conv <group = 64, pads = [1, 1, 1, 1]> (a, w2)"), *_IMAGE),
+}
 
 
 def best_instruction(chip, precision):
@@ -115,11 +123,23 @@ def test_no_template_spills(chip):
     assert {launch.template for plan in plans for launch in plan.launches} >= GPU_TEMPLATES
 
 
+@pytest.mark.ci
+@pytest.mark.parametrize("template", STREAMING)
+@pytest.mark.parametrize("chip", ["gfx900", "gfx942", "gfx1030", "gfx1100", "gfx1201"])
+def test_the_other_templates_load_wide(chip, template):
+    plan = build(STREAMING[template], "fp16", chip)
+    launch = [launch for launch in plan.launches if launch.template == template][-1]
+    loads = re.findall(
+        r"(?:buffer|global|flat)_load\w+", "\n".join(disassemble(plan.binaries[launch.binary]))
+    )
+    assert set(loads) in ({"buffer_load_dwordx4"}, {"buffer_load_b128"})
+
+
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 @pytest.mark.parametrize("name", ["matmul", "matmul, long sums", "attention"])
-@pytest.mark.parametrize("chip", ["gfx900", "gfx942", "gfx1030", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("chip", ["gfx900", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201"])
 def test_operand_tiles_have_no_bank_conflicts(chip, name, precision, monkeypatch):
-    cycles, phases = count_cycles(monkeypatch)
+    cycles, phases = count_cycles(monkeypatch, chip)
     case, _ = NAMED[name].in_precision(precision)
     redkiln.compile(case.model(), f"sim:{chip}").run(case.feed())
     arrays = sorted({array for _, _, array in cycles}, key=lambda array: int(array.removeprefix("shared")))

@@ -71,7 +71,9 @@ CHIPS = [
     *_cdna("908", 120, matrix.CDNA1),
     *_cdna("90a", 104, matrix.CDNA2),
     *_cdna("942", 304, matrix.CDNA3),
-    *_cdna("950", 256, matrix.CDNA4, shared_bytes=160 * KB, shared_bytes_per_unit=160 * KB),
+    *_cdna(
+        "950", 256, matrix.CDNA4, shared_bytes=160 * KB, shared_bytes_per_unit=160 * KB, shared_read_bytes=256
+    ),
     *_amd("rdna1", {"1010": 40}, 32),
     *_amd("rdna1", {"1011": 40, "1012": 22}, 32, dot_types=_DOTS),
     *_amd("rdna2", {"1030": 72, "1031": 40, "1032": 28, "1033": 8}, 32, dot_types=_DOTS),

@@ -14,6 +14,7 @@ class Target:
     wave_size: int = 1
     shared_bytes: int = 0  # the most that one block may use
     shared_bytes_per_unit: int = 0  # what the blocks on one compute unit share
+    shared_read_bytes: int = 128  # what its banks give in one cycle
     registers: int = 256  # the most for one lane; on a CPU, the number of vector registers
     registers_per_unit: int = 65536  # 32-bit registers, over all the lanes on one compute unit
     vector_bytes: int = 16  # the widest load of one lane

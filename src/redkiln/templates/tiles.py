@@ -65,7 +65,9 @@ class SharedTile:
         self.array = k.shared(engine.dtype, copies * self.size)
 
     def _permuted(self, row: Dim, column: Dim) -> Dim:
-        slots, runs = _BANK_BYTES // (self.run * self.engine.dtype.itemsize), self.depth // self.run
+        size, widest = self.engine.dtype.itemsize, k.target().shared_read_bytes
+        span = _BANK_BYTES if self.depth * size % widest else widest  # Shorter rows reach all banks anyway.
+        slots, runs = span // (self.run * size), self.depth // self.run
         group = min(runs & -runs, slots)
         if group == 1:
             return column
