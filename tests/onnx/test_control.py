@@ -161,6 +161,25 @@ def test_a_loop_whose_values_grow(device):
     agree(parse(text, three=3, yes=True), {"x": noise(2)}, device=device)
 
 
+def test_a_loop_that_appends_for_as_many_turns_as_the_data_says(device):
+    text = """(float[3, 1] first, int64[n, 1] cuts) => (y) {
+        places = NonZero (cuts)
+        found = Shape <start = 1> (places)
+        turns = Squeeze (found)
+        y = Loop (turns, "", first) <body = b (int64 i, bool c, float[3, ?] v) => (bool d, float[3, ?] w) {
+            d = Identity (c)
+            cut = Gather (cuts, i)
+            head = Slice (table, start, cut)
+            tail = Slice (table, cut, end)
+            rolled = Concat <axis = 0> (tail, head)
+            same = Cast <to = 1> (v)
+            w = Concat <axis = -1> (same, rolled)
+        }>
+    }"""
+    feeds = [{"first": noise(3, 1), "cuts": np.int64(x)[:, None]} for x in ([1, 2, 3], [0, 0], [2, 0])]
+    agree(parse(text, table=noise(3, 2), start=[0], end=[3]), *feeds, device=device)
+
+
 def test_scan_backwards_along_an_open_axis(device):
     text = """(float[2] start, float[2, n] x) => (last, all) {
         last, all = Scan (start, x) <

@@ -53,6 +53,29 @@ def test_a_range_across_a_decision_gets_a_plan_for_each_side(tmp_path):
         assert_close(program.run({"x": noise(n), "z": noise(n)})["y"], 2 * noise(n)[-5:99])
 
 
+def test_one_plan_fits_pictures_of_all_sizes_to_a_frame(tmp_path):
+    text = """(float[height, width] x) => (float[?, ?] y) {
+        shape = Shape (x)
+        sides = Cast <to = 1> (shape)
+        longer = ReduceMax (sides)
+        inverse = Reciprocal (longer)
+        scale = Mul (inverse, frame)
+        scaled = Mul (sides, scale)
+        down = Floor (scaled)
+        sizes = Cast <to = 7> (down)
+        y = Resize <mode = "linear"> (x, "", "", sizes)
+    }"""
+    model = parse(text, frame=np.float32(50))
+    feeds = [{"x": noise(h, w)} for h in range(20, 60, 3) for w in range(20, 60)]
+    redkiln.build(model, "cpu", shapes={"x": (range(20, 60), range(20, 60))}).save(tmp_path / "m.rkb")
+    program = redkiln.load(tmp_path / "m.rkb", "cpu")
+    assert len(program.plans) <= 4
+    expected = [y for (y,) in reference(model, *feeds)]
+    assert {max(y.shape) for y in expected} == {49, 50}  # Only float32's own rounding gives these.
+    for feed, y in zip(feeds, expected, strict=True):
+        assert_close(program.run(feed)["y"], y, 1e-4)
+
+
 @pytest.mark.parametrize(
     "shape, cause",
     [

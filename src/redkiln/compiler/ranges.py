@@ -17,13 +17,20 @@ from redkiln.graph import Graph
 from redkiln.plan import Signature
 from redkiln.symbolic import Call, Dim, Guard, Var
 from redkiln.symbolic.expr import terms_of
+from redkiln.symbolic.reals import ON_ARRAYS
 
 Ranges = Mapping[str, tuple[int | range, ...]]
 
 _MOST_PLANS = 16
 _MOST_FAILURES = 400
 _MOST_POINTS = 1 << 22
-_FUNCTIONS = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "div": np.floor_divide,
+    "mod": np.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+    **ON_ARRAYS,
+}
 
 
 def checked_ranges(signature: Signature, shapes: Mapping[str, Sequence[Any]] | None) -> Ranges:
@@ -141,7 +148,7 @@ def _values(dim: Dim, sizes: Mapping[str, np.ndarray]) -> Any:
     for monomial, term in terms_of(dim).items():
         for atom in monomial:
             if isinstance(atom, Call):
-                with np.errstate(divide="ignore"):
+                with np.errstate(all="ignore"):
                     term = term * _FUNCTIONS[atom.function](*(_values(arg, sizes) for arg in atom.args))
             elif isinstance(atom, Var):
                 term = term * sizes[atom.name]

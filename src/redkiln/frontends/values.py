@@ -8,6 +8,7 @@ import numpy as np
 
 from redkiln import dtypes, symbolic
 from redkiln.frontends import NeedsValue
+from redkiln.frontends.rounded_sizes import rounded_sizes
 from redkiln.graph import Node
 from redkiln.graph import build as b
 from redkiln.graph.control import MOST, late_size
@@ -84,6 +85,17 @@ def late_sizes(node: Node, signed: bool = False) -> list[Dim]:
 
 def _fractions(node: Node) -> list[tuple[Dim, int]] | None:
     """Each element as a numerator and a denominator. Exporters compute sizes in floats: floor(h * 0.5)."""
+    if (exact := _exact_fractions(node)) is not None:
+        return exact
+    truncates = node.op is ew.CONVERT and node.dtype in (dtypes.I32, dtypes.I64)
+    real = node.inputs[0] if truncates else node
+    if real.dtype in dtypes.FLOATS and (truncates or node.op in (ew.FLOOR, ew.CEIL, ew.ROUND)):
+        sizes = rounded_sizes(real)
+        return None if sizes is None else [(size, 1) for size in sizes]
+    return None
+
+
+def _exact_fractions(node: Node) -> list[tuple[Dim, int]] | None:
     known, env = known_value(node), node.graph.env
     if known is not None:
         if node.dtype not in dtypes.FLOATS:

@@ -122,7 +122,8 @@ def gathered_position(gather: Node, axis: int, index: Shape) -> Dim | None:
 def _is_small(position: Dim, env: ShapeEnv) -> bool:
     """Whether 32 bits hold each step of it. They do not hold the 2**63 - 1 that means "the end", or i * i."""
     terms = terms_of(position)
-    args = (arg for monomial in terms for atom in monomial if isinstance(atom, Call) for arg in atom.args)
+    calls = (atom for monomial in terms for atom in monomial if isinstance(atom, Call))
+    args = (arg for call in calls if call.function != "whole" for arg in call.args)  # The host computes that.
     if any(abs(c) >= 1 << 24 for c in terms.values()) or not all(_is_small(arg, env) for arg in args):
         return False
     multiplies = any(len(monomial) > 1 or (monomial and abs(c) > 1) for monomial, c in terms.items())
@@ -136,6 +137,8 @@ def _magnitude(value: Dim) -> Dim:
         if isinstance(atom, Var):
             return atom.last if atom.is_index else from_atoms(atom)
         assert isinstance(atom, Call)
+        if atom.function == "whole":
+            return from_atoms(atom)
         a, b = map(_magnitude, atom.args)
         return a if atom.function == "div" else b if atom.function == "mod" else a + b
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from redkiln.symbolic import reals
 from redkiln.symbolic.division import floordiv, mod, recombine
 from redkiln.symbolic.expr import Atom, Call, Dim, Expr, Var, from_atoms, size_var
 from redkiln.symbolic.ranges import bounds, is_nonnegative
@@ -53,6 +54,7 @@ FUNCTIONS: dict[str, Callable[..., Dim]] = {
     "max": maximum,
     "shift": division_shift,
     "multiplier": division_multiplier,
+    **reals.FUNCTIONS,
 }
 
 

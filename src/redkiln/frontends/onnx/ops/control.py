@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Sequence
 from functools import partial
 
+from redkiln.dtypes import DType
 from redkiln.errors import ModelError, UnsupportedError
 from redkiln.frontends.onnx.ops.shapes import unsqueezed
 from redkiln.frontends.onnx.registry import Call, Ints, Value, operator
 from redkiln.frontends.onnx.scope import Scope
-from redkiln.frontends.onnx.syntax import Body
+from redkiln.frontends.onnx.syntax import Body, Statement
+from redkiln.frontends.onnx.tensors import dtype_of
 from redkiln.frontends.values import depends_on_data, depends_on_inputs
 from redkiln.graph import Node, control
 from redkiln.graph import build as b
@@ -53,7 +55,8 @@ def branch(call: Call, condition: Node, *, then_branch: Body, else_branch: Body)
 
 
 @operator(
-    "Loop", limits="if shapes change from turn to turn, the number of turns must be known when compiling"
+    "Loop",
+    limits="if shapes change other than by appending, the number of turns must be known when compiling",
 )
 def loop(
     call: Call, limit: Node | None = None, going: Node | None = None, *initial: Value, body: Body
@@ -70,8 +73,9 @@ def loop(
         return [b.reshape(_tensors([again])[0], ()) if going else true, *results]
 
     start = b.reshape(going, ()) if going else true
+    axes = _appended(body, initial)
     try:
-        return tuple(_rolled(call, limit, start, _tensors(initial), lambda *values: _tensors(turn(*values))))
+        return tuple(_appending(call, limit, start, _tensors(initial), lambda *x: _tensors(turn(*x)), axes))
     except (control.Irregular, ValueUnknown) as error:
         if depends_on_data(start) or (limit and depends_on_data(limit)):
             raise UnsupportedError(f"{error}, and the data decides the number of turns") from error
@@ -90,6 +94,65 @@ def loop(
     return *carried, *(
         b.concat([unsqueezed(row, [0]) for row in column], 0) for column in zip(*rows, strict=True)
     )
+
+
+def _appended(body: Body, initial: Sequence[Value]) -> dict[int, int]:
+    """The carried values to which a turn only appends, as TorchScript's loops do, and the axis of each."""
+    readers: dict[str, list[Statement]] = {}
+    for statement in body.statements:
+        for name in statement.reads():
+            readers.setdefault(name, []).append(statement)
+
+    def follow(name: str, dtype: DType) -> tuple[str, Statement | None]:
+        """Past casts that change nothing: the name, and the one statement that reads it."""
+        while len(readers.get(name, ())) == 1 and name not in body.outputs:
+            (statement,) = readers[name]
+            kind = statement.attributes.get("to") if statement.full_op == "Cast" else None
+            if statement.full_op != "Identity" and not (isinstance(kind, int) and dtype_of(kind) == dtype):
+                return name, statement
+            name = statement.outputs[0]
+        return name, None
+
+    found = {}
+    for number, (x, before, after) in enumerate(
+        zip(initial, body.inputs[2:], body.outputs[1:], strict=False)
+    ):
+        if not isinstance(x, Node):
+            continue
+        name, concat = follow(before, x.dtype)
+        if concat and concat.full_op == "Concat" and concat.inputs[0] == name:
+            is_next = follow(concat.outputs[0], x.dtype)[0] == after and after not in readers
+            if is_next and body.outputs.count(after) == 1 and isinstance(concat.attributes.get("axis"), int):
+                found[number] = concat.attributes["axis"]
+    return found
+
+
+def _appending(
+    call: Call, limit: Node | None, start: Node, initial: list[Node], turn: control.Step, axes: dict[int, int]
+) -> list[Node]:
+    """A value that grows along `axes[its number]` is not carried. Its new parts are stacked instead."""
+    kept = [number for number in range(len(initial)) if number not in axes]
+    empty = {number: b.slice_axis(initial[number], axis, 0, 0) for number, axis in axes.items()}
+
+    def part(number: int, x: Node) -> Node:
+        """Concat has required the other extents to be the first value's, which do not change."""
+        for axis, extent in enumerate(initial[number].shape):
+            x = x if axis == axes[number] % x.rank else b.slice_axis(x, axis, 0, extent)
+        return b.move_axis(x, axes[number], 0)
+
+    def step(counter: Node, *carried: Node) -> list[Node]:
+        given = empty | dict(zip(kept, carried, strict=True))
+        again, *results = turn(counter, *(given[number] for number in range(len(initial))))
+        parts = (part(number, results[number]) for number in axes)
+        return [again, *(results[number] for number in kept), *parts, *results[len(initial) :]]
+
+    results = _rolled(call, limit, start, [initial[number] for number in kept], step)
+    final = dict(zip([*kept, *axes], results, strict=False))
+    for number, axis in axes.items():
+        turns, each, *rest = final[number].shape
+        parts = b.move_axis(b.reshape(final[number], (turns * each, *rest)), 0, axis)
+        final[number] = b.concat([initial[number], parts], axis)
+    return [final[number] for number in range(len(initial))] + results[len(initial) :]
 
 
 def _rolled(
