@@ -68,6 +68,17 @@ def statistics_of_columns(m):
 
 
 @case("rows")
+def pooling_shared_by_blocks(m):
+    x = m.conv(m.input(1, 4, 75, 91), 4, 24, 1)
+    return m.GlobalAveragePool(x), m.GlobalMaxPool(x)
+
+
+@case("rows")
+def softmax_shared_by_blocks(m):
+    return m.Softmax(m.input(3, 140_003))
+
+
+@case("rows")
 def group_norm_of_channels_last(m):
     x = m.Reshape(m.conv(m.input(2, 4, 7, 9), 4, 30, 1), [2, 3, -1])
     normed = m.InstanceNormalization(x, 1 + m.noise(3, scale=0.1), m.noise(3))

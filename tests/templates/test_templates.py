@@ -1,7 +1,8 @@
 """Every template against ONNX Runtime, on the test device and on simulated chips of each kind."""
 
+import numpy as np
 import pytest
-from models import WHOLE_MODELS, check, templates
+from models import WHOLE_MODELS, Model, check, templates
 from template_cases import CASES
 
 CI = pytest.mark.ci
@@ -44,3 +45,22 @@ def test_whole_models_on_the_device(make, device, precision):
 @pytest.mark.parametrize("make", WHOLE_MODELS)
 def test_whole_models_on_the_simulator(make, chip, precision):
     check(*make(), f"sim:{chip}", precision)
+
+
+@pytest.mark.parametrize("where", [None, "sim:gfx1100"])
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.int64, np.float64])
+def test_blocks_share_a_row_of_any_type_and_open_length(dtype, where, device):
+    m, random = Model(), np.random.default_rng(0)
+
+    def values(length):
+        x = random.integers(-100, 1, (3, length)) * (dtype != np.bool_)
+        x[[0, 2], [length - 1, 0]] = 100, 7
+        return x.astype(dtype)
+
+    x = m.input(3, 200_003, value=values(200_003), declared=(3, "n"))
+    program = check(m.proto(m.ReduceMax(x, [1])), m.feed, where or device)
+    assert program.device.name == "cpu" or program.kernels[0].grid[0] > 3
+    for length in 50_001, 900_000:
+        (actual,) = program.run({x: (given := values(length))}).values()
+        np.testing.assert_array_equal(actual, given.max(1, keepdims=True))
+    assert len(program.plans) == 1

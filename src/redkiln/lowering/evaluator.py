@@ -95,14 +95,15 @@ class Evaluator:
     def prefetch(
         self, node: Node, site: Site, through: Callable[[Node], bool], constants_only: bool = False
     ) -> None:
-        """Evaluate what `node` needs besides the nodes that are `through`, which wait for the template."""
+        """Start the loads that `node` needs. The nodes that are `through` wait for the template."""
         pending, seen = [(node, site.index)], set()
         while pending:
             node, index = item = pending.pop()
             if item in seen:
                 continue
             seen.add(item)
-            if not through(node):
+            is_worked_out = node.op in PLAIN_VIEWS or isinstance(node.op, ew.Elementwise)
+            if not through(node) and (self.storage(node) is not None or not is_worked_out):
                 source = self.plain_source(node)
                 if not constants_only or (source is not None and source.op is CONSTANT):
                     self.at(node, site.at(index))

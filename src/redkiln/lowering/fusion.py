@@ -29,6 +29,7 @@ _IN_A_PROLOGUE = 8
 _MANY_TIMES = 16
 _A_FEW_TIMES = 32
 _ONCE = 400
+_LONG_ROW = 1 << 17  # elements, which take one block longer than two more kernels would
 # These two bound the depth of recursion, and the size of a kernel.
 _MOST_MEMBERS = 80
 _DEEPEST = 48
@@ -70,6 +71,7 @@ class Fusion:
     def __init__(self, graph: Graph, target: Target, layouts: Layouts) -> None:
         self.users, self.layouts, self.outputs = graph.users(), layouts, set(graph.outputs.values())
         self.groups: list[Group] = []
+        self._target = target
         self.group_of: dict[Node, Group] = {}
         self.assembled: list[Node] = []  # concats whose parts are written straight into them
         self.loops: list[
@@ -152,8 +154,18 @@ class Fusion:
         if node.op in (RESHAPE, TRANSPOSE):
             return result_index(node, index)
         if node.op is BROADCAST and group.anchor.op is REDUCE and node.shape == group.domain:
+            if self._wants_many_blocks(group.anchor):
+                return None
             return generic_index(group.domain) if index == group.members[group.anchor] else None
         return None
+
+    def _wants_many_blocks(self, reduction: Node) -> bool:
+        """Whether its rows are too few and long for a GPU. Blocks can share a row for one pass only."""
+        x, example = reduction.inputs[0], reduction.graph.env.example
+        is_across = self.layouts.order(x)[-1] not in reduction.attrs["axes"]
+        blocks = max(example(symbolic.product(reduction.shape)) // (16 if is_across else 1), 1)
+        is_long = example(symbolic.product(x.shape)) >= blocks * _LONG_ROW
+        return self._target.is_gpu and is_long and 2 * blocks <= self._target.compute_units
 
     def _place_reduction(self, node: Node, stage: int) -> None:
         operand, axes = node.inputs[0], node.attrs["axes"]

@@ -20,6 +20,7 @@ from redkiln.templates.template import Context, Geometry, Template, block_indice
 from redkiln.templates.tiles import LoadedTile, SharedTile, Source
 
 Fragments = list[list[k.Value]]
+_PREFETCHED = 32  # logits of one lane, whose masks and biases it can hold in registers
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,12 @@ class Attention(Template[AttentionConfig]):
                 problem.logits.prefetch(site)
 
         def work(state: Running, step: Dim, copy: Dim) -> Running:
-            logits = self._logits(config, q, keys, copy, self._logit_sites(config, batch, row, step))
+            sites = self._logit_sites(config, batch, row, step)
+            if steps != 1 and sum(site.width for runs in sites for site in runs) <= _PREFETCHED:
+                for site in itertools.chain(*sites):
+                    problem.logits.prefetch(site)
+                k.schedule_fence()  # Otherwise each load is put just before its use, and waited for.
+            logits = self._logits(config, q, keys, copy, sites)
             state, shares = self._rescale(state, logits)
             return state._replace(sums=self._accumulate(config, shares, weights, v, copy, state.sums))
 

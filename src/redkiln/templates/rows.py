@@ -1,6 +1,7 @@
 """Several reductions over the same rows, and the elementwise work between and after them.
 
 Softmax and all the norms are this one template. Short rows stay in registers; long ones are read again.
+Where rows are too few to fill a GPU, and one pass is all the work, several blocks share each.
 """
 
 from abc import ABC, abstractmethod
@@ -10,8 +11,9 @@ from typing import NamedTuple
 
 from redkiln import language as k
 from redkiln import symbolic
-from redkiln.dtypes import DType
+from redkiln.dtypes import I32, DType
 from redkiln.symbolic import Dim, Shape, ceildiv, product
+from redkiln.templates.arrival import arrives_last
 from redkiln.templates.elementwise import vector_width
 from redkiln.templates.sites import Mask, Site, both, clamped, fold, inside, lane
 from redkiln.templates.template import (
@@ -28,6 +30,7 @@ from redkiln.templates.template import (
 
 _REGISTER_ELEMENTS = 32  # of one row, in one GPU thread
 _LONG_SUM = 1024  # terms that one accumulator adds before rounding errors call for a second level
+_SPLIT_TURNS = 24  # loads of one thread, which take as long as it does for blocks to meet
 
 
 @dataclass(frozen=True)
@@ -105,13 +108,19 @@ class Rows(Template[RowsConfig]):
         units, wave = self.target.compute_units, self.target.wave_size
 
         def cost(config: RowsConfig) -> float:
-            turns, size = -(-chunks // config.threads), config.threads * config.rows
+            parts = self._parts(config)
+            turns, size = -(-chunks // (config.threads * parts)), config.threads * config.rows
             passes = 1 if turns * self.width <= _REGISTER_ELEMENTS else len(self.work.passes) + 1
             crosses_waves = size > wave if self.across else config.threads > wave
             latency = turns * (40 if passes == 1 else 150 * passes) + 80 * crosses_waves
             neighbours = config.rows if self.across else config.threads * (1 if turns > 1 else config.rows)
             waste = max(1, 4 / neighbours)
-            work = -(-rows // (config.rows * units)) * size * (turns * passes * waste + 1 + crosses_waves)
+            waste = (
+                max(waste, 16 / neighbours) if parts > 1 else waste
+            )  # These come from far, in whole lines.
+            latency += (parts > 1) * (_SPLIT_TURNS * 200 + 300 * -(-parts // config.threads))
+            queued = -(-rows * parts // (config.rows * units))
+            work = queued * size * (turns * passes * waste + 1 + crosses_waves)
             return latency + work + config.threads.bit_length() * 10 + abs(size - 256) / 100
 
         sizes = [size for size in (64, 128, 256, 512, 1024) if size * self.row_width * 8 <= 32768]
@@ -119,6 +128,19 @@ class Rows(Template[RowsConfig]):
             RowsConfig(1 << shift, size >> shift) for size in sizes for shift in range(size.bit_length())
         ]
         return sorted((c for c in options if c.threads <= power_of_two_above(chunks)), key=cost)
+
+    def _parts(self, config: RowsConfig) -> int:
+        """How many blocks share a row."""
+        turns = -(-self.example(self.chunks) // config.threads)
+        if (
+            not self.target.is_gpu
+            or len(self.work.passes) > 1
+            or self.work.has_elements
+            or turns < _SPLIT_TURNS
+        ):
+            return 1
+        threads = -(-max(self.example(self.row_count), 1) // config.rows) * config.rows * config.threads
+        return max(min(self.target.compute_units * 1024 // threads, turns // 4, 4 * config.threads), 1)
 
     def _items(self) -> Items:
         return Items(
@@ -128,21 +150,23 @@ class Rows(Template[RowsConfig]):
     def geometry(self, config: RowsConfig) -> Geometry:
         if not self.target.is_gpu:
             return self._items().geometry
-        return Geometry(ceildiv(self.row_count, config.rows), config.threads * config.rows)
+        return Geometry(
+            ceildiv(self.row_count, config.rows) * self._parts(config), config.threads * config.rows
+        )
 
     def emit(self, config: RowsConfig) -> None:
         if not self.target.is_gpu:
             self._items().each(lambda row, _: self._row(config, row, 0, 0))
-        elif self.across:
+            return
+        if self.across:
             thread, place = symbolic.unravel(thread_index(), (config.threads, config.rows))
-            self._row(
-                config, block_indices(self.geometry(config).blocks)[0] * config.rows + place, place, thread
-            )
         else:
             place, thread = symbolic.unravel(thread_index(), (config.rows, config.threads))
-            self._row(
-                config, block_indices(self.geometry(config).blocks)[0] * config.rows + place, place, thread
-            )
+        part, block = block_indices(self._parts(config), ceildiv(self.row_count, config.rows))
+        if self._parts(config) == 1:
+            self._row(config, block * config.rows + place, place, thread)
+        else:
+            self._part_of_row(config, part, block, place, thread)
 
     def _site(self, row: Dim, chunk: Dim | None) -> Site:
         """The vector of this number in the row, or with None the row itself."""
@@ -169,23 +193,59 @@ class Rows(Template[RowsConfig]):
             if early:
                 begin()
         for number, reductions in enumerate(self.work.passes):
-            totals = [reduction.start(self.width) for reduction in reductions]
-            if held or self.example(turns) <= _LONG_SUM:
-                for turn in k.unroll(held) if held else k.steps(turns, unroll=4):
-                    totals = self._add(number, totals, self._site(row, turn * config.threads + thread))
-            else:
-                for stretch in k.steps(ceildiv(turns, _LONG_SUM)):
-                    parts = [reduction.start(self.width) for reduction in reductions]
-                    for turn in k.steps(
-                        turns, symbolic.minimum((stretch + 1) * _LONG_SUM, turns), stretch * _LONG_SUM
-                    ):
-                        parts = self._add(number, parts, self._site(row, turn * config.threads + thread))
-                    totals = [r.combine(a, b) for r, a, b in zip(reductions, totals, parts, strict=True)]
+            totals = self._pass(number, row, thread, config.threads, held)
             self.work.set_totals(number, self._share(config, reductions, totals, place, thread))
         self.work.store_rows(self._site(row, None), both(exists, k.below(thread, 1)))
         if self.work.has_elements:
             for turn in k.unroll(held) if held else k.steps(turns):
                 self.work.store_elements(self._site(row, turn * config.threads + thread), exists)
+
+    @k.function
+    def _part_of_row(self, config: RowsConfig, part: Dim, block: Dim, place: Dim, thread: Dim) -> None:
+        (reductions,), parts, width = self.work.passes, self._parts(config), self.row_width
+        blocks, row = ceildiv(self.row_count, config.rows), block * config.rows + place
+        stores = [
+            self.context.workspace(r.dtype, blocks * parts * config.rows * width, False) for r in reductions
+        ]
+        counters = self.context.workspace(I32, blocks, True)
+        exists, row = k.below(row, self.row_count), clamped(row, self.row_count)
+
+        def slot(part: Dim) -> Dim:
+            return ((block * parts + part) * config.rows + place) * width
+
+        begin()
+        totals = self._pass(0, row, part * config.threads + thread, parts * config.threads, 0)
+        for array, total in zip(stores, self._share(config, reductions, totals, place, thread), strict=True):
+            array.store(slot(part), total, k.below(thread, 1))
+        if arrives_last(counters, block, parts):
+            totals = [reduction.start(width) for reduction in reductions]
+            for first in k.unroll(0, parts, config.threads):
+                inside = k.below(first + thread, parts)
+                found = [array.load(slot(first + thread), width, inside, coherent=True) for array in stores]
+                totals = [
+                    r.combine(total, k.where(inside, x, r.start(1)))
+                    for r, total, x in zip(reductions, totals, found, strict=True)
+                ]
+            self.work.set_totals(0, self._share(config, reductions, totals, place, thread))
+            self.work.store_rows(self._site(row, None), both(exists, k.below(thread, 1)))
+
+    @k.function
+    def _pass(self, number: int, row: Dim, thread: Dim, threads: int, held: int) -> list[k.Value]:
+        """This thread's totals, where `threads` share the row."""
+        reductions, turns = self.work.passes[number], ceildiv(self.chunks, threads)
+        totals = [reduction.start(self.width) for reduction in reductions]
+        if held or self.example(turns) <= _LONG_SUM:
+            for turn in k.unroll(held) if held else k.steps(turns, unroll=4):
+                totals = self._add(number, totals, self._site(row, turn * threads + thread))
+        else:
+            for stretch in k.steps(ceildiv(turns, _LONG_SUM)):
+                parts = [reduction.start(self.width) for reduction in reductions]
+                for turn in k.steps(
+                    turns, symbolic.minimum((stretch + 1) * _LONG_SUM, turns), stretch * _LONG_SUM
+                ):
+                    parts = self._add(number, parts, self._site(row, turn * threads + thread))
+                totals = [r.combine(a, b) for r, a, b in zip(reductions, totals, parts, strict=True)]
+        return totals
 
     def _held_turns(self, turns: Dim) -> int:
         """How many vectors each thread keeps in registers; 0 if it loops instead."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from redkiln import language as k
 from redkiln import symbolic
-from redkiln.dtypes import I32
 from redkiln.symbolic import Dim
+from redkiln.templates.arrival import arrives_last
 from redkiln.templates.engine import Engine
 from redkiln.templates.operands import Result
 from redkiln.templates.sites import Site, lane, read
@@ -169,15 +169,7 @@ class Staging:
             site, offset, number = self._piece(turn)
             total = self._total(staged, offset, number)
             split.partial_sums.store((base + split.part * self.pieces + number) * width, total, site.mask)
-        arrived = k.shared(I32, 1)
-        k.barrier()
-        if k.thread_id() == 0:
-            k.fence()
-            arrived[0] = split.arrivals.atomic("add", split.tile, 1)
-            k.fence()
-        k.barrier()
-        if arrived[0] == split.parts - 1:
-            split.arrivals.store(split.tile, 0, k.thread_id() == 0)
+        if arrives_last(split.arrivals, split.tile, split.parts):
             for batch in k.steps(self.turns // together, unroll=1):
                 pieces = [self._piece(batch * together + turn) for turn in range(together)]
                 totals = []
