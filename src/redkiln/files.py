@@ -2,10 +2,18 @@
 
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+
+def memory_file() -> BinaryIO:
+    """For a child's output. Unlike a temporary file, it can be had when the disks are full or read-only."""
+    with suppress(OSError, AttributeError):  # Not every build of Python has it.
+        return open(os.memfd_create("redkiln"), "w+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 @contextmanager

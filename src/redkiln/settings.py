@@ -1,5 +1,7 @@
 """Every environment variable that redkiln reads for itself. Each is read when it is used."""
 
+import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -63,7 +65,21 @@ def _level(text: str) -> int:
 
 
 def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _cpu_quota(SYSTEM_ROOT.get()) or cores)
+
+
+@functools.cache
+def _cpu_quota(root: Path) -> int | None:
+    """What `docker --cpus` or systemd's CPUQuota allows. More threads than that would be stopped mid-run."""
+    found = []
+    with contextlib.suppress(OSError):
+        own = re.search(r"^0::/(.*)", (root / "proc/self/cgroup").read_text(), re.MULTILINE)
+        for group in (Path(own[1]), *Path(own[1]).parents) if own else ():
+            with contextlib.suppress(OSError, ValueError):  # "max" is no limit.
+                quota, period = map(int, (root / "sys/fs/cgroup" / group / "cpu.max").read_text().split())
+                found.append(-(-quota // period))
+    return min(found, default=None)
 
 
 CACHE_DIR = Setting(

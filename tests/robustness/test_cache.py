@@ -188,12 +188,12 @@ def test_kill_9_at_any_moment_loses_nothing(precious):
 def test_a_full_disk_loses_nothing(precious):
     code = """
 import resource
-resource.setrlimit(resource.RLIMIT_FSIZE, (20, 20))
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # Not even a temporary folder can be found.
 compile_and_check()
 for step in (tune, configure):
     try:
         step(1)
-    except (redkiln.Error, OSError):
+    except redkiln.Error:
         print("refused")
 """
     output, errors = finish(start(WRITERS + code))

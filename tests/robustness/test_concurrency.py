@@ -81,3 +81,15 @@ except KeyboardInterrupt:
     assert process.stdout.readline() == "compiling\n"
     os.killpg(process.pid, signal.SIGINT)
     assert finish(process)[0].endswith("recovered\n")
+
+
+@pytest.mark.parametrize("outer, inner, threads", [("max", "max", 64), (150, "max", 2), (800, 300, 3)])
+def test_a_containers_quota_limits_the_threads(tmp_path, monkeypatch, outer, inner, threads):
+    files = {"proc/self/cgroup": "1:cpu:/other\n0::/a/b\n"}
+    files |= {"sys/fs/cgroup/cpu.max": f"{outer} 100\n", "sys/fs/cgroup/a/b/cpu.max": f"{inner} 100\n"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setenv("REDKILN_SYSTEM_ROOT", str(tmp_path))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    assert redkiln.settings.THREADS.default() == threads

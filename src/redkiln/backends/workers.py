@@ -12,7 +12,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from typing import Any
 
 from redkiln import settings
 from redkiln.errors import CompileError
+from redkiln.files import memory_file
 
 _MAIN = str(Path(__file__).with_name("worker_main.py"))
 
@@ -28,7 +28,7 @@ class _Process:
     def __init__(self, arguments: tuple[str, ...]) -> None:
         self.arguments, self.is_fresh = arguments, True
         try:
-            self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (it lives as long as the process)
+            self._log = memory_file()
             # In a group of its own, Ctrl-C reaches only us, and we end it. A new session would escape `nice`.
             self.child = subprocess.Popen(
                 [sys.executable, "-P", "-S", _MAIN, *arguments],

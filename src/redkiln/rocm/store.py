@@ -126,6 +126,13 @@ def update(change: Callable[[Config], Config], *, keep: bool = False, rescue: bo
 
     `keep` copies the former file aside. `rescue` does so with a damaged one, and starts from nothing.
     """
+    try:
+        return _update(change, keep, rescue)
+    except OSError as error:
+        raise InputError(f"{path()} cannot be written: {error.strerror}. It is as it was.") from None
+
+
+def _update(change: Callable[[Config], Config], keep: bool, rescue: bool) -> Edit:
     from filelock import FileLock  # It imports asyncio, which a program that only reads should not pay for.
 
     path().parent.mkdir(parents=True, exist_ok=True)

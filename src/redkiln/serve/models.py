@@ -10,7 +10,6 @@ import os
 import secrets
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import OrderedDict
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from redkiln.errors import CompileError, InputError, ModelError
+from redkiln.files import memory_file
 from redkiln.serve.detector import Detector, Inputs, Shape
 
 _MOST_LOADED = 8
@@ -100,7 +100,7 @@ class Loader:
 
     def _fill_cache(self, path: Path, shape: Shape | None) -> None:
         job = json.dumps([str(path), shape, *self._choices])
-        with tempfile.TemporaryFile() as log:
+        with memory_file() as log:
             with self._lock:
                 if self._closed:
                     raise CompileError("The server is stopping.")
@@ -132,7 +132,10 @@ class Models:
         self._threads = ThreadPoolExecutor(_MOST_WAITING, "redkiln-load")
         self._waiting: set[Future[Loaded]] = set()
         self._outside: dict[str, Path] = {}
-        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:  # A model that is there already, or given with --model, can still be served.
+            _log.warning("No model can be kept in %s: %s. Choose another --models.", folder, error.strerror)
         for left in self.folder.glob(".*.partial"):
             with contextlib.suppress(OSError):
                 if left.stat().st_mtime < time.time() - 3600:

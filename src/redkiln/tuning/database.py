@@ -76,9 +76,11 @@ class Database:
                 yield connection
                 connection.execute("COMMIT")
         except (sqlite3.Error, OSError) as error:
+            is_sound = isinstance(error, (OSError, sqlite3.OperationalError))
+            remedy = "Check its folder's room and permissions" if is_sound else "Move it away"
             raise InputError(
                 f"the tuning database {self.path} cannot be {'written' if writes else 'read'}: {error}. "
-                f"Move it away, or name another in {settings.TUNING_DB.variable}."
+                f"{remedy}, or name another in {settings.TUNING_DB.variable}."
             ) from None
 
     def _prepare(self, connection: sqlite3.Connection, writes: bool) -> None:
