@@ -53,6 +53,27 @@ def test_a_range_across_a_decision_gets_a_plan_for_each_side(tmp_path):
         assert_close(program.run({"x": noise(n), "z": noise(n)})["y"], 2 * noise(n)[-5:99])
 
 
+def test_a_bundle_of_a_merged_decoder_serves_both_branches(tmp_path):
+    text = """(float[1, 8] x, float[n, 8] past, bool[1] cached) => (float[1, 8] y, float[?, 8] present) {
+        k = MatMul (x, w)
+        present = If (cached) <
+            then_branch = a () => (float[?, 8] r) { r = Concat <axis = 0> (past, k) },
+            else_branch = b () => (float[?, 8] r) { r = Identity (k) }
+        >
+        scores = Gemm <transB = 1> (x, present)
+        weights = Softmax (scores)
+        y = MatMul (weights, present)
+    }"""
+    model = parse(text, w=noise(8, 8))
+    redkiln.build(model, "cpu", shapes={"past": (range(9), 8)}).save(tmp_path / "m.rkb")
+    program, past = redkiln.load(tmp_path / "m.rkb", "cpu"), noise(1, 8)
+    for step in range(6):
+        feed = {"x": noise(1, 8, seed=step), "past": past, "cached": np.array([step > 0])}
+        y, past = program.run(feed).values()
+        assert past.shape == (step + 1, 8)
+        assert_close(y, reference(model, feed)[0][0])
+
+
 def test_one_plan_fits_pictures_of_all_sizes_to_a_frame(tmp_path):
     text = """(float[height, width] x) => (float[?, ?] y) {
         shape = Shape (x)

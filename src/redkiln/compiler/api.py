@@ -93,7 +93,7 @@ def build(
     planners = [Planner(source, options[name], target) for name, target in chosen.items()]
     if cluster is None:
         return Bundle(
-            source.signature, tuple(plan for planner in planners for plan in _plans(planner, spans))
+            source.signature, tuple(plan for planner in planners for plan in _plans(planner, spans, {}))
         )
     if operators:
         raise InputError("a cluster's workers do not have your operators. Build this model without it.")
@@ -105,13 +105,32 @@ def build(
     return Bundle(source.signature, remote.build(cluster, model, wanted))
 
 
-def _plans(planner: Planner, shapes: Ranges) -> list[Plan]:
+def _plans(planner: Planner, shapes: Ranges, values: Mapping[str, np.ndarray]) -> list[Plan]:
+    """A switch among the inputs, such as a decoder's `use_cache_branch`, gets plans for both positions."""
+    try:
+        return _covering(planner, shapes, values)
+    except NeedsValue as need:
+        name = need.name
+        switches = {port.name for port in planner.source.signature.inputs if port.dtype == np.bool_}
+        if name not in switches or set(shapes[name]) - {1}:
+            raise
+    return [
+        plan
+        for position in (False, True)
+        for plan in _plans(planner, shapes, {**values, name: np.full((1,) * len(shapes[name]), position)})
+    ]
+
+
+def _covering(planner: Planner, shapes: Ranges, values: Mapping[str, np.ndarray]) -> list[Plan]:
     made: dict[str, Plan] = {}
 
     def plan(request: Request) -> Plan:
-        return made.get(repr(request)) or made.setdefault(repr(request), planner.plan(request))
+        return made.get(repr(request)) or made.setdefault(repr(request), planner.plan(request, values))
 
-    return [plan(request) for request in cover(planner.source, shapes, lambda request: plan(request).guards)]
+    return [
+        plan(request)
+        for request in cover(planner.source, shapes, lambda request: plan(request).guards, values)
+    ]
 
 
 def _guards(planner: Planner, request: Request) -> tuple[Guard, ...]:

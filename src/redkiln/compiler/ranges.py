@@ -54,7 +54,12 @@ def _has_range(shape: Any) -> bool:
     return isinstance(shape, (list, tuple)) and any(isinstance(extent, range) for extent in shape)
 
 
-def cover(source: Source, shapes: Ranges, guards_of: Callable[[Request], Sequence[Guard]]) -> list[Request]:
+def cover(
+    source: Source,
+    shapes: Ranges,
+    guards_of: Callable[[Request], Sequence[Guard]],
+    values: Mapping[str, np.ndarray] | None = None,
+) -> list[Request]:
     """Requests whose plans serve every shape within `shapes` that the model can take."""
     if not any(map(_has_range, shapes.values())):
         return [cast(Request, shapes)]
@@ -95,7 +100,7 @@ def cover(source: Source, shapes: Ranges, guards_of: Callable[[Request], Sequenc
         graph = Graph()
         add_inputs(graph, model.signature, request)
         try:
-            model.build(graph, {})
+            model.build(graph, values or {})
         except ModelError as error:
             failures.append(error)
             guards: Sequence[Guard] = graph.env.guards
