@@ -143,6 +143,15 @@ def test_all_unsupported_operators_are_listed_at_once():
     ]
 
 
+def test_an_unknown_attribute_beside_shared_ones_is_refused():
+    with pytest.raises(UnsupportedError, match="with the attribute 'stride'"):
+        read(
+            parse(
+                "(float[1, 1, 4] x) => (y) { y = MaxPool <kernel_shape = [2], pads = [0, 0], stride = 2> (x) }"
+            )
+        )
+
+
 @pytest.mark.parametrize("opset", [6, 1000])
 def test_an_opset_with_other_meanings_is_refused(opset):
     with pytest.raises(UnsupportedError, match=rf"Add \(opset {opset}\), where opsets 7 to"):

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack, get_args, get_origin
 
 import numpy as np
 
@@ -38,8 +38,14 @@ class Operator:
     limits: str  # for the documentation: what is refused
 
     @cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+    def attributes(self) -> set[str] | None:
+        """The names that the function accepts, or None if it takes any."""
+        *named, last = inspect.signature(self.function, eval_str=True).parameters.values()
+        if last.kind is not last.VAR_KEYWORD:
+            return {parameter.name for parameter in (*named, last)[1:]}
+        if get_origin(last.annotation) is not Unpack:
+            return None
+        return {parameter.name for parameter in named[1:]}.union(get_args(last.annotation)[0].__annotations__)
 
 
 OPERATORS: dict[str, Operator] = {}

@@ -68,9 +68,8 @@ def _refusal(statement: Statement, opset: int) -> str | None:
         return ""
     if not statement.domain and not _is_known_version(statement.op, opset):
         return f", where opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported"
-    accepted = list(operator.signature.parameters.values())[1:]
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted):
-        for name in statement.attributes.keys() - {parameter.name for parameter in accepted}:
+    if operator.attributes is not None:
+        for name in statement.attributes.keys() - operator.attributes:
             return f" with the attribute {name!r}"
     return None
 

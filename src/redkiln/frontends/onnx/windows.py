@@ -19,8 +19,20 @@ class Window(TypedDict):
     high: Shape
 
 
+class Sliding(TypedDict, total=False):
+    auto_pad: str
+    pads: Ints
+    strides: Ints
+    dilations: Ints
+
+
 def sliding(
-    x: Node, kernel: Sequence[Dim], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
+    x: Node,
+    kernel: Sequence[Dim],
+    auto_pad: str = "NOTSET",
+    pads: Ints = (),
+    strides: Ints = (),
+    dilations: Ints = (),
 ) -> Window:
     """How `kernel` slides over the spatial axes of `x`."""
     require_choice("auto_pad", auto_pad, ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"))

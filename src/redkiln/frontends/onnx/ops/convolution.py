@@ -1,8 +1,10 @@
 """Convolutions."""
 
+from typing import Unpack
+
 from redkiln.frontends.onnx.quantised import integer_conv, scaled
 from redkiln.frontends.onnx.registry import Call, Ints, operator
-from redkiln.frontends.onnx.windows import halves, per_channel, sliding
+from redkiln.frontends.onnx.windows import Sliding, halves, per_channel, sliding
 from redkiln.graph import Node
 from redkiln.graph import build as b
 from redkiln.graph.convolutions import spans, transposed_conv
@@ -18,14 +20,11 @@ def conv(
     w: Node,
     bias: Node | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **moves: Unpack[Sliding],
 ) -> Node:
-    window = sliding(x, w.shape[2:], auto_pad, pads, strides, dilations)
+    window = sliding(x, w.shape[2:], **moves)
     left, right = (call.scope.dequantised.get(factor) for factor in (x, w))
     if left and right and left.is_uniform and right.varies_only_along(0):
         y = b.convert(
@@ -46,17 +45,16 @@ def conv_transpose(
     w: Node,
     bias: Node | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **moves: Unpack[Sliding],
 ) -> Node:
-    rank, same = w.rank - 2, auto_pad.startswith("SAME")
-    window = sliding(x, w.shape[2:], "NOTSET" if same else auto_pad, pads, strides, dilations)
+    rank, auto_pad = w.rank - 2, moves.get("auto_pad", "")
+    if same := auto_pad.startswith("SAME"):
+        del moves["auto_pad"]
+    window = sliding(x, w.shape[2:], **moves)
     require(call.env.equal(x.shape[1], w.shape[0]), "expected [N, C, ...] and [C, M / group, ...]", x, w)
     extra = output_padding or (0,) * rank
     steps = list(zip(x.shape[2:], window["strides"], spans(w.shape[2:], window["dilations"]), strict=True))

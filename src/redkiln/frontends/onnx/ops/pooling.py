@@ -1,10 +1,12 @@
 """Pools over sliding windows and over whole feature maps."""
 
+from typing import Unpack
+
 from redkiln import dtypes, symbolic
 from redkiln.errors import UnsupportedError
 from redkiln.frontends.onnx.ops.reduction import p_norm
 from redkiln.frontends.onnx.registry import Call, Ints, operator
-from redkiln.frontends.onnx.windows import Window, sliding
+from redkiln.frontends.onnx.windows import Sliding, Window, sliding
 from redkiln.graph import Node
 from redkiln.graph import build as b
 from redkiln.graph.convolutions import spans
@@ -49,14 +51,11 @@ def max_pool(
     x: Node,
     *,
     kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
     storage_order: int = 0,
-    strides: Ints = (),
+    **moves: Unpack[Sliding],
 ) -> tuple[Node, ...]:
-    window = sliding(x, kernel_shape, auto_pad, pads, strides, dilations)
+    window = sliding(x, kernel_shape, **moves)
     y = _pool(x, "maximum", kernel_shape, window, _overhang(x, kernel_shape, window, ceil_mode))
     return (y, _places(x, y, kernel_shape, window, storage_order)) if call.wants(1) else (y,)
 
@@ -91,14 +90,11 @@ def average_pool(
     x: Node,
     *,
     kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **moves: Unpack[Sliding],
 ) -> Node:
-    window = sliding(x, kernel_shape, auto_pad, pads, strides, dilations)
+    window = sliding(x, kernel_shape, **moves)
     high = _overhang(x, kernel_shape, window, ceil_mode)
     if ceil_mode and count_include_pad and max(window["dilations"]) > 1:
         raise UnsupportedError(
@@ -126,14 +122,11 @@ def lp_pool(
     x: Node,
     *,
     kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Ints = (),
     p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
+    **moves: Unpack[Sliding],
 ) -> Node:
-    window = sliding(x, kernel_shape, auto_pad, pads, strides, dilations)
+    window = sliding(x, kernel_shape, **moves)
     high = _overhang(x, kernel_shape, window, ceil_mode)
     return b.convert(p_norm(b.widen(x), p, lambda y: _pool(y, "add", kernel_shape, window, high)), x.dtype)
 

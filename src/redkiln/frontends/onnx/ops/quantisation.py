@@ -1,5 +1,7 @@
 """Quantising, dequantising, and the operators that work on quantised tensors."""
 
+from typing import Unpack
+
 from redkiln import dtypes
 from redkiln.dtypes import F32, U8
 from redkiln.frontends.onnx.ops.shapes import squeezed, unsqueezed
@@ -14,7 +16,7 @@ from redkiln.frontends.onnx.quantised import (
 )
 from redkiln.frontends.onnx.registry import Call, Ints, operator
 from redkiln.frontends.onnx.tensors import dtype_of
-from redkiln.frontends.onnx.windows import per_channel, sliding
+from redkiln.frontends.onnx.windows import Sliding, per_channel, sliding
 from redkiln.graph import Node, narrow
 from redkiln.graph import build as b
 from redkiln.graph.narrow import to_codes
@@ -119,14 +121,11 @@ def conv_integer(
     x_zero: Node | None = None,
     w_zero: Node | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **moves: Unpack[Sliding],
 ) -> Node:
-    window = sliding(x, w.shape[2:], auto_pad, pads, strides, dilations)
+    window = sliding(x, w.shape[2:], **moves)
     return integer_conv(Quantised.of(x, None, x_zero, 1), Quantised.of(w, None, w_zero, 0), group, window)
 
 
@@ -143,15 +142,11 @@ def conv_quantised(
     zero: Node,
     bias: Node | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **moves: Unpack[Sliding],
 ) -> Node:
-    window = sliding(x, w.shape[2:], auto_pad, pads, strides, dilations)
-    total = integer_conv(Quantised.of(x, None, x_zero, 1), Quantised.of(w, None, w_zero, 0), group, window)
+    total = conv_integer(call, x, w, x_zero, w_zero, group=group, **moves)
     total = total if bias is None else b.add(total, per_channel(bias, total))
     factor = b.div(b.mul(b.reshape(x_scale, ()), per_channel(w_scale, total)), b.reshape(scale, ()))
     return to_codes(b.mul(b.convert(total, F32), b.widen(factor)), b.reshape(zero, ()), zero.dtype)
