@@ -14,7 +14,7 @@ __all__ = ["Error", "Program", "__version__", "build", "compile", "load"]
 
 # Imported on first use, so that running a bundle never loads the compiler.
 _HOMES = {"build": "compiler", "compile": "compiler", "load": "runtime", "Program": "runtime"}
-_MODULES = ("jax", "kernel", "onnx_backend", "ort", "rocm", "runtime")
+_MODULES = ("jax", "kernel", "onnx_backend", "ort", "plan", "rocm", "runtime", "tuning")
 
 
 def __getattr__(name: str) -> Any:

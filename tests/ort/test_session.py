@@ -223,3 +223,20 @@ def test_the_command_replaces_onnxruntime_in_a_program_and_its_children(tmp_path
     assert (result.returncode, result.stdout) == (3, f"redkiln.ort.session {MIGRAPHX} ['--debug']\n"), (
         result.stderr
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*provider")
+def test_what_programs_get_away_with_on_onnx_runtime():
+    m = Model()
+    data = m.proto(m.Mul(m.input(3), m.input(value=np.float32(2)))).SerializeToString()
+    feed = m.feed | {"x1": np.float32([2])}
+    theirs, ours = (engine.InferenceSession(data, providers=CPU) for engine in (onnxruntime, ort))
+    np.testing.assert_array_equal(ours.run(None, feed), theirs.run(None, feed))
+    for name in ("_model_path", "_model_bytes", "_providers", "_provider_options"):
+        assert getattr(ours, name) == getattr(theirs, name)
+
+
+def test_the_command_makes_onnx_runtime_look_installed():
+    code = "import importlib.metadata as m; print(m.version('onnxruntime'))"
+    command = [sys.executable, "-m", "redkiln", "ort", "--", sys.executable, "-S", "-c", code]
+    assert subprocess.check_output(command, text=True).strip() == ort.__version__

@@ -19,6 +19,8 @@ def ort(
     precision: Annotated[str, typer.Option(help="model, fp16 or bf16, for every model.")] = "",
 ) -> None:
     """Run an unmodified Python program with redkiln in the place of onnxruntime."""
+    if precision not in ("", "model", "fp16", "bf16"):  # The program might hide a session's error.
+        raise InputError(f"unknown precision {precision!r}. The known ones are: model, fp16, bf16.")
     shim = Path(__file__).parents[1] / "ort" / "shim"
     paths = os.pathsep.join(filter(None, [str(shim), os.environ.get("PYTHONPATH")]))
     chosen = {settings.ORT_DEVICE.variable: device, settings.ORT_PRECISION.variable: precision}

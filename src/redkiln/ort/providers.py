@@ -112,8 +112,9 @@ def _on_gpu(name: str, options: dict[str, str]) -> Choice:
 
 
 def _pairs(providers: Sequence[Any], options: Sequence[Any] | None) -> dict[str, dict[str, str]]:
-    if isinstance(providers, str) or (options and len(options) != len(providers)):
-        raise InvalidArgument("`providers` must be a list, and `provider_options` a list of the same length.")
+    providers = [providers] if isinstance(providers, str) else providers
+    if options and len(options) != len(providers):
+        raise InvalidArgument("`provider_options` must be a list as long as `providers`.")
     result: dict[str, dict[str, str]] = {}
     for provider, given in zip(providers, options or [{}] * len(providers), strict=True):
         name, own = provider if isinstance(provider, tuple) and len(provider) == 2 else (provider, given)

@@ -39,6 +39,9 @@ class InferenceSession:
         if not isinstance(path_or_bytes, (str, bytes, os.PathLike)):
             raise TypeError(f"A model is a path or bytes, not a {type(path_or_bytes).__name__}.")
         self._model = path_or_bytes if isinstance(path_or_bytes, bytes) else os.path.abspath(path_or_bytes)
+        # These and the two in `set_providers` are private to ONNX Runtime, but InsightFace and Optimum read them.
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._options = options = sess_options or SessionOptions()
         self._outline = description.read_outline(self._model, options)
         self._arguments = {value.name: description.argument(value) for value in self._outline.graph.input}
@@ -64,6 +67,8 @@ class InferenceSession:
                     self._model, choice.device, shapes=shapes, precision=choice.precision
                 )
         self._choice, self._program = choice, program
+        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
+        self._scalars = {port.name for port in program.signature.inputs if port.shape == ()}
         self._names = [port.name for port in program.signature.outputs]
         _log.info("%s runs on %s", self._model if isinstance(self._model, str) else "A model", choice.device)
 
@@ -118,7 +123,11 @@ class InferenceSession:
             data = value._data
             return data if isinstance(data, Buffer) and self._is_here(data.device) else value.numpy()
 
-        return {name: unwrap(x) if isinstance(x, OrtValue) else x for name, x in feed.items()}
+        values = {name: unwrap(x) if isinstance(x, OrtValue) else x for name, x in feed.items()}
+        for name in self._scalars.intersection(values):  # ONNX Runtime does not check a scalar's rank.
+            if isinstance(value := values[name], np.ndarray) and value.size == 1:
+                values[name] = value.reshape(())
+        return values
 
     def run(
         self,
