@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator
 import redkiln
 from redkiln import runtime, targets
 from redkiln.bench import ceilings
-from redkiln.dtypes import F16, F32, DType
+from redkiln.dtypes import F16, F32
 from redkiln.errors import Error
 from redkiln.selftest.cases import CASES, Case
 from redkiln.selftest.supervisor import MARK
@@ -55,9 +55,17 @@ def _compare(case: Case, precision: str, device: runtime.Device) -> tuple[bool, 
     return True, f"error {error:.1e} ({used})"
 
 
-def _speed(dtype: DType | None, device: runtime.Device) -> tuple[bool, str]:
-    rate = ceilings.bandwidth(device) if dtype is None else ceilings.products(device, dtype)
-    return True, str(rate) if rate.per_second else "the device's clock did not advance"
+def _describe(rate: ceilings.Rate) -> str:
+    return str(rate) if rate.per_second else "the device's clock did not advance"
+
+
+def _product_speed(precision: str, device: runtime.Device) -> tuple[bool, str]:
+    """Only a result that fills the device gets the large tiles, so one of the timed size is checked too."""
+    rate = ceilings.products(device, F16 if precision == "fp16" else F32)
+    depth = min(rate.side, 512)
+    case = Case("", "y = MatMul (x, w)", {"x": (rate.side, depth)}, {"w": (depth, rate.side)})
+    passed, detail = _compare(case, precision, device)
+    return passed, f"{_describe(rate)}; {detail}"
 
 
 def checks(device: runtime.Device) -> dict[str, Check]:
@@ -67,9 +75,8 @@ def checks(device: runtime.Device) -> dict[str, Check]:
         for precision in case.precisions
     }
     if not targets.get_target(device.target).simulated:
-        found["bandwidth"] = partial(_speed, None)
-        found["matmul speed, fp32"] = partial(_speed, F32)
-        found["matmul speed, fp16"] = partial(_speed, F16)
+        found["bandwidth"] = lambda device: (True, _describe(ceilings.bandwidth(device)))
+        found |= {f"matmul speed, {name}": partial(_product_speed, name) for name in ("fp32", "fp16")}
     return found
 
 
