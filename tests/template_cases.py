@@ -74,6 +74,13 @@ def pooling_shared_by_blocks(m):
 
 
 @case("rows")
+def windows_that_never_slide(m):
+    x = m.input(2, 5, 7, 9)
+    wide = m.AveragePool(x, kernel_shape=[1280, 1280], strides=[1280, 1280], ceil_mode=1)
+    return wide, m.MaxPool(x, kernel_shape=[7, 8], strides=[3, 4], pads=[2, 1, 0, 0])
+
+
+@case("rows")
 def softmax_shared_by_blocks(m):
     return m.Softmax(m.input(3, 140_003))
 
@@ -99,6 +106,11 @@ def average_pool_wide(m):
 @case("depthwise")
 def depthwise(m):
     return m.Relu(m.conv(m.conv(m.input(2, 8, 9, 14), 8, 40, 1), 40, 40, group=40, pads=[0, 1, 2, 1]))
+
+
+@case("depthwise")
+def depthwise_large(m):
+    return m.conv(m.conv(m.input(1, 4, 13, 10), 4, 24, 1), 24, 24, 9, group=24, pads=[4, 4, 4, 4])
 
 
 @case("depthwise")

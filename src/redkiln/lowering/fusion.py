@@ -29,7 +29,7 @@ _IN_A_PROLOGUE = 8
 _MANY_TIMES = 16
 _A_FEW_TIMES = 32
 _ONCE = 400
-_LONG_ROW = 1 << 17  # elements, which take one block longer than two more kernels would
+_LONG_ROW = 1 << 15  # elements, which take one block as long as two more kernels would
 # These two bound the depth of recursion, and the size of a kernel.
 _MOST_MEMBERS = 80
 _DEEPEST = 48
@@ -164,8 +164,8 @@ class Fusion:
         x, example = reduction.inputs[0], reduction.graph.env.example
         is_across = self.layouts.order(x)[-1] not in reduction.attrs["axes"]
         blocks = max(example(symbolic.product(reduction.shape)) // (16 if is_across else 1), 1)
-        is_long = example(symbolic.product(x.shape)) >= blocks * _LONG_ROW
-        return self._target.is_gpu and is_long and 2 * blocks <= self._target.compute_units
+        idle = 1 - blocks / self._target.compute_units
+        return self._target.is_gpu and example(symbolic.product(x.shape)) / blocks * idle >= _LONG_ROW
 
     def _place_reduction(self, node: Node, stage: int) -> None:
         operand, axes = node.inputs[0], node.attrs["axes"]

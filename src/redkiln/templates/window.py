@@ -17,6 +17,7 @@ from redkiln.templates.sites import Site, lane
 from redkiln.templates.template import Context, Geometry, Items, Template, begin, in_order
 
 _UNROLLED_TAPS = 25
+_UNROLLED_TERMS = 400  # of one GPU thread
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,22 @@ class SlidingWindow(Template[WindowConfig]):
     def configs(self) -> list[WindowConfig]:
         widest = vector_width(self.context, self.result.shape[self.order[-1]], self.x.dtype.itemsize)
         taps = math.prod(map(self.example, self.window.sizes))
-        runs = [1] if self.run_axis is None or taps > 49 else [4, 2, 1]
+        row = self.example(self.window.sizes[-1])
+        is_large = row > _UNROLLED_TAPS if self.target.is_gpu else taps > 49
+        runs = [1] if self.run_axis is None or is_large else [4, 2, 1]
         if not self.target.is_gpu:
             return [WindowConfig(run, widest) for run in runs]
         # Share loads and widen them only while threads remain to fill the device.
         plenty = self.example(product(self.result.shape)) / (self.target.compute_units * 256)
         options = [WindowConfig(run, width) for width in (8, 4, 2, 1) if width <= widest for run in runs]
         options = [
-            c for c in options if (c.width >= min(widest, 2) and c.run * c.width * taps <= 400) or c == (1, 1)
+            c
+            for c in options
+            if (c.width >= min(widest, 2) and c.run * c.width * row <= _UNROLLED_TERMS) or c == (1, 1)
         ]
-        return sorted(options, key=lambda c: (max(c.run * c.width / max(plenty, 2), 1), -c.width, -c.run))
+        # Under a long row of taps, a run saves more loads than width does.
+        options.sort(key=lambda c: (-c.run, -c.width) if row >= 5 else (-c.width, -c.run))
+        return sorted(options, key=lambda c: max(c.run * c.width / max(plenty, 2), 1))
 
     def _extents(self, config: WindowConfig) -> list[Dim]:
         steps = {self.run_axis: config.run, self.order[-1]: config.width}
@@ -106,10 +113,12 @@ class SlidingWindow(Template[WindowConfig]):
         sites, sizes = self._sites(config, row, column), self.window.sizes
         totals = [self.reduction.start(config.width) for _ in sites]
         # The innermost axes of the window are unrolled, as far as the code stays short.
-        cut = len(sizes)
+        cut, most = len(sizes), _UNROLLED_TAPS
+        if self.target.is_gpu:
+            most = min(most, _UNROLLED_TERMS // (config.run * config.width))
         for axis in reversed(range(len(sizes))):
             count = product(sizes[axis:])
-            cut = axis if cut == axis + 1 and isinstance(count, int) and count <= _UNROLLED_TAPS else cut
+            cut = axis if cut == axis + 1 and isinstance(count, int) and count <= most else cut
         for outer in k.steps(product(sizes[:cut])):
             for inner in np.ndindex(*map(self.example, sizes[cut:])):
                 tap = symbolic.unravel(outer, sizes[:cut]) + inner

@@ -8,7 +8,9 @@ from redkiln.graph.ops.contractions import CONV, DOT
 from redkiln.graph.ops.elementwise import COPY, Elementwise
 from redkiln.graph.ops.reductions import POOL, REDUCE, identity
 from redkiln.graph.ops.views import TRANSPOSE, VIEWS
-from redkiln.symbolic import product
+from redkiln.symbolic import minimum, product
+
+_LARGE_WINDOW = 32  # taps, which threads had better share
 
 
 def simplify_contractions(graph: Graph) -> None:
@@ -26,11 +28,30 @@ def simplify_contractions(graph: Graph) -> None:
             )
         if node.op is DOT and node.inputs[0].shape[-1] == 1:
             return build.mul(*(build.convert(new(x), node.dtype) for x in node.inputs))
+        if node.op is POOL:
+            return _as_reduction(node, new(node.inputs[0]))
         if node.op is CONV and node.inputs[0] in raw and node.attrs["groups"] == 1:
             return _first_convolution(node, *map(new, node.inputs))
         return None
 
     graph.rewrite(replace)
+
+
+def _as_reduction(node: Node, x: Node) -> Node | None:
+    """A large window that never slides. It may also reach far into the padding, which is then not visited."""
+    env, fields = node.graph.env, ("window", "strides", "dilations", "low", "high")
+    windows = dict(enumerate(zip(*(node.attrs[name] for name in fields), strict=True)))
+    windows = {axis: window for axis, window in windows.items() if window != (1, 1, 1, 0, 0)}
+    if env.example(product(node.attrs["window"])) < _LARGE_WINDOW or not all(
+        isinstance(size, int) and isinstance(low, int) and 0 <= low < size and dilation == 1
+        and not env.is_late(node.shape[axis]) and env.example(node.shape[axis]) == 1
+        for axis, (size, _, dilation, low, _) in windows.items()
+    ):  # fmt: skip
+        return None
+    for axis, (size, _, _, low, _) in windows.items():
+        env.specialise(node.shape[axis])
+        x = build.slice_axis(x, axis, 0, minimum(x.shape[axis], size - low))
+    return build.reshape(build.reduce(x, list(windows), node.attrs["combiner"]), node.shape)
 
 
 def _first_convolution(node: Node, x: Node, w: Node) -> Node | None:
