@@ -11,7 +11,6 @@ from typing import Annotated, Any
 
 import typer
 
-from redkiln import settings
 from redkiln.cli import common
 from redkiln.cli.rocm_text import say, show_tables
 from redkiln.errors import InputError
@@ -95,10 +94,7 @@ def _check(model: Path, device: str, against: str | None, trace: Path | None, in
 
 @contextlib.contextmanager
 def _empty_cache() -> Iterator[None]:
-    variable = settings.CACHE_DIR.variable
-    before = os.environ.get(variable, "")
-    with tempfile.TemporaryDirectory() as os.environ[variable]:
-        try:
-            yield
-        finally:
-            os.environ[variable] = before
+    from redkiln import cache
+
+    with tempfile.TemporaryDirectory() as folder, cache.located(Path(folder)):
+        yield

@@ -54,7 +54,9 @@ class Planner:
         if key and not is_watched:
             names = itertools.chain([key], self._neighbours(request, choices) if any_example else ())
             for plan in itertools.chain.from_iterable(map(cache.load_plans, names)):
-                if all(name in values and _same(values[name], x) for name, x in plan.fixed_inputs.items()):
+                if plan.fixed_inputs.keys() <= values.keys() and matching.has_fixed_values(
+                    plan, values.__getitem__
+                ):
                     return plan
         if self.tuning:
             from redkiln.compiler.tuner import Tuner
@@ -161,7 +163,3 @@ class Planner:
             found[key] = made
             cache.save_binary(key, made)
         return [binary for key in keys if (binary := found[key])]
-
-
-def _same(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.shape == b.shape and a.tobytes() == b.tobytes()

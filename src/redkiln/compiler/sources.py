@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from redkiln import cache
+from redkiln import cache, files
 from redkiln.errors import InputError, ModelError
 from redkiln.frontends import Model, stablehlo
 from redkiln.frontends.text import text_of
@@ -61,10 +61,7 @@ def _read(model: Any, operators: tuple[CustomOperator, ...]) -> Any:
 
 
 def _stamp(model: Any) -> tuple[int, ...] | None:
-    if not (isinstance(model, (str, os.PathLike)) and os.path.isfile(model)):
-        return None
-    status = os.stat(model)
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return files.stamp(model) if isinstance(model, (str, os.PathLike)) else None
 
 
 def _digest(model: Any) -> str | None:

@@ -19,22 +19,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from redkiln import files
 from redkiln.errors import CompileError, InputError, ModelError
-from redkiln.files import memory_file
 from redkiln.serve.detector import Detector, Inputs, Shape
 
 _MOST_LOADED = 8
 _MOST_WAITING = 8
 _RETRY_SECONDS = 30  # before a frame makes us try a failed load again
 _log = logging.getLogger("redkiln")
-
-
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @dataclass(eq=False)
@@ -92,7 +84,7 @@ class Loader:
                 staged.unlink()
 
     def _load(self, path: Path, shape: Shape | None) -> Loaded:
-        stamp = _stamp(path)
+        stamp = files.stamp(path)
         self._fill_cache(path, shape)
         inputs = Inputs.of(path)
         shape = shape or inputs.shape
@@ -100,7 +92,7 @@ class Loader:
 
     def _fill_cache(self, path: Path, shape: Shape | None) -> None:
         job = json.dumps([str(path), shape, *self._choices])
-        with memory_file() as log:
+        with files.memory_file() as log:
             with self._lock:
                 if self._closed:
                     raise CompileError("The server is stopping.")
@@ -165,7 +157,7 @@ class Models:
             return None
         load = self._loads.get((name, None))
         if load and (
-            not load.future.done() or (load.result and load.result.stamp == _stamp(self._path(name)))
+            not load.future.done() or (load.result and load.result.stamp == files.stamp(self._path(name)))
         ):
             return load
         return self._start(name, None)
@@ -202,7 +194,7 @@ class Models:
             before.future.exception()  # Several detectors of one Frigate send the same file at once.
             if (
                 (loaded := before.result)
-                and loaded.stamp == _stamp(path)
+                and loaded.stamp == files.stamp(path)
                 and path.read_bytes() == data.tobytes()
             ):
                 return loaded
