@@ -99,6 +99,16 @@ def test_weights_in_a_pipe_are_not_waited_for(tmp_path):
         redkiln.build(tmp_path / "m.onnx", "cpu")
 
 
+@pytest.mark.parametrize("name", [b"x" * 5000, b"\xff\xfe", b"a\0b"], ids=["long", "not UTF-8", "NUL"])
+def test_weights_under_an_impossible_name_are_refused(tmp_path, name):
+    weight = onnx.TensorProto(name="w", data_type=1, dims=[1], data_location=onnx.TensorProto.EXTERNAL)
+    weight.external_data.add(key="location", value="?" * len(name))
+    data = model_of(one("Neg", "w"), w=weight).SerializeToString()
+    (tmp_path / "m.onnx").write_bytes(data.replace(b"?" * len(name), name))
+    with pytest.raises(redkiln.Error):
+        redkiln.build(tmp_path / "m.onnx", "cpu")
+
+
 def test_an_output_too_large_for_memory_says_its_size_and_leaves_the_program_usable(device):
     m = Model()
     x = m.input(4, declared=["n"])

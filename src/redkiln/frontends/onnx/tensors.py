@@ -105,7 +105,7 @@ class TensorReader:
 
     def _external(self, tensor: onnx.TensorProto, size: int) -> np.ndarray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        path = self._locate(tensor.name, entries.get("location", ""))
+        path = self._locate(tensor.name, os.fsdecode(entries.get("location", "")))
         offset = int(entries.get("offset") or 0)
         try:
             with open(path, "rb") as file:
@@ -126,13 +126,13 @@ class TensorReader:
         path = self._path.parent / location
         # In a hub's cache the model and its data are both links, into one folder of blobs.
         folders = self._path.parent.resolve(), self._path.resolve().parent
-        if not path.exists() and (folders[1] / location).exists():
+        if not os.path.exists(path) and os.path.exists(folders[1] / location):
             path = folders[1] / location
         if not any(Path(os.path.realpath(path)).is_relative_to(folder) for folder in folders):
             raise ModelError(
                 f"the tensor {name!r} is stored in {location!r}, outside the model's folder. "
                 "Only files inside it are read."
             )
-        if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+        if os.path.exists(path) and not path.is_file():  # Opening a pipe would wait for ever.
             raise ModelError(f"the tensor {name!r} is stored in {location!r}, which is not a file.")
         return path
