@@ -77,10 +77,10 @@ class Detector:
             self._feed[inputs.sizes.name] = np.array([[self._height, self._width]], inputs.sizes.dtype)
         shapes = {name: array.shape for name, array in self._feed.items()}
         self.program: Program = compiler.compile(path, device, shapes=shapes, precision=precision)
-        self.seconds = 0.0  # of the last run
+        self.seconds, enough = 0.0, time.monotonic() + 1  # `seconds` are those of the last run
         for _ in range(_WARM_UPS):
             self._run(self._feed)
-            if self.seconds > 1:  # What is set up next is nothing beside this.
+            if time.monotonic() > enough:  # The handshake is waiting, and a slow model gains little.
                 break
 
     def _run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
