@@ -163,6 +163,26 @@ def test_a_slow_model_ends_up_served_and_stalls_nobody(tmp_path, monkeypatch):
         assert once_ready(slow, frame()) == found(2)
 
 
+def test_a_slow_run_keeps_only_its_own_clients_waiting(tmp_path, in_process, monkeypatch):
+    started, gate, detect = threading.Event(), threading.Event(), models.Detector.detect
+
+    def held(self, tensor, model_type):
+        if tensor.max() == 0.5:
+            started.set(), gate.wait(60)
+        return detect(self, tensor, model_type)
+
+    monkeypatch.setattr(models.Detector, "detect", held)
+    monkeypatch.setattr("redkiln.serve.server._QUICK_SECONDS", 0)
+    with serving(tmp_path) as server, ThreadPoolExecutor(1) as pool:
+        slow, other = Client(server.endpoint), Client(server.endpoint)
+        assert slow.send("a.onnx", detector(1)) == other.send("b.onnx", detector(2)) == SAVED
+        waiting = pool.submit(slow.detect, frame(0.5))
+        assert started.wait(60)
+        assert other.detect(frame()).tolist() == found(2) and not waiting.done()
+        gate.set()
+        assert waiting.result().tolist() == found(1, 0.5)
+
+
 def test_a_model_with_open_sizes_is_compiled_for_the_frames(tmp_path, in_process):
     (tmp_path / "own.onnx").write_bytes(detector(declared=["n", 3, "h", "w"]))
     with serving(tmp_path / "models", model=tmp_path / "own.onnx") as server:
