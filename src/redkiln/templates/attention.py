@@ -14,7 +14,7 @@ from redkiln.symbolic import Dim, ceildiv, product
 from redkiln.templates.engine import Engine, engine_for
 from redkiln.templates.operands import Operand, Result, Transform
 from redkiln.templates.pipeline import Stream, copies_needed, copy_ahead, load_ahead
-from redkiln.templates.sites import Site, clamped, lane
+from redkiln.templates.sites import Mask, Site, clamped, lane
 from redkiln.templates.staging import Staging, WaveGrid
 from redkiln.templates.template import Context, Geometry, Template, block_indices
 from redkiln.templates.tiles import LoadedTile, SharedTile, Source
@@ -172,7 +172,8 @@ class Attention(Template[AttentionConfig]):
                 for site in itertools.chain(*sites):
                     problem.logits.prefetch(site)
                 k.schedule_fence()  # Otherwise each load is put just before its use, and waited for.
-            logits = self._logits(config, q, keys, copy, sites)
+            is_cut = k.below(self.key_count, (step + 1) * config.tile_n)
+            logits = self._masked(self._logits(config, q, keys, copy, sites), sites, is_cut)
             state, shares = self._rescale(state, logits)
             return state._replace(sums=self._accumulate(config, shares, weights, v, copy, state.sums))
 
@@ -221,9 +222,21 @@ class Attention(Template[AttentionConfig]):
                 self.attention.logits.apply(at, scores[i][j][e * run : (e + 1) * run])
                 for e, at in enumerate(runs)
             ]
-            masked = [k.where(at.mask, part.to(F32), -math.inf) for at, part in zip(runs, parts, strict=True)]
-            scores[i][j] = k.pack([k.splat(part, run) for part in masked])
+            scores[i][j] = k.pack([k.splat(part.to(F32), run) for part in parts])
         return scores
+
+    @k.function
+    def _masked(self, logits: Fragments, sites: list[list[Site]], is_cut: Mask) -> Fragments:
+        """Keys past the end weigh nothing. Only the last tile has any."""
+        run, across = self.first.c_run, len(logits[0])
+        if is_cut:
+            for number, runs in enumerate(sites):
+                i, j = divmod(number, across)
+                parts = (logits[i][j][e * run : (e + 1) * run] for e in range(len(runs)))
+                logits[i][j] = k.pack(
+                    [k.where(at.mask, x, -math.inf) for at, x in zip(runs, parts, strict=True)]
+                )
+        return logits
 
     def _by_row(self, line: list[k.Value], row: int) -> list[k.Value]:
         return [fragment[e] for fragment in line for e, own in enumerate(self.row_of) if own == row]
