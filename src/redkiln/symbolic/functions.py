@@ -111,6 +111,19 @@ def _substitute(atom: Atom, values: Mapping[str, Dim]) -> Dim:
     return from_atoms(atom) if args == atom.args else FUNCTIONS[atom.function](*args)
 
 
+class Sizes(dict[str, int]):
+    """Values of sizes that remember the calls evaluated on them: a network's layers share most of theirs."""
+
+    def __init__(self, values: Mapping[str, int]) -> None:
+        super().__init__(values)
+        self.calls: dict[Atom, int] = {}
+
+    def __setitem__(self, name: str, value: int) -> None:
+        if self.get(name, value) != value:
+            self.calls.clear()
+        super().__setitem__(name, value)
+
+
 def evaluate(value: Dim, values: Mapping[str, int]) -> int:
     if isinstance(value, int):
         return value
@@ -121,9 +134,12 @@ def _evaluate(atom: Atom, values: Mapping[str, int]) -> int:
     if isinstance(atom, Var):
         return values[atom.name]
     assert isinstance(atom, Call)
-    result = FUNCTIONS[atom.function](*(evaluate(arg, values) for arg in atom.args))
-    assert isinstance(result, int)
-    return result
+    known = values.calls if isinstance(values, Sizes) else {}
+    if atom not in known:
+        result = FUNCTIONS[atom.function](*(evaluate(arg, values) for arg in atom.args))
+        assert isinstance(result, int)
+        known[atom] = result
+    return known[atom]
 
 
 def to_json(value: Dim) -> Any:

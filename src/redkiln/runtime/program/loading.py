@@ -19,6 +19,7 @@ from redkiln.runtime.device import Device
 from redkiln.runtime.drivers.operations import ALIGNMENT, Function, Span
 from redkiln.runtime.strided import reach, row_major
 from redkiln.symbolic import evaluate, variables
+from redkiln.symbolic.functions import Sizes
 
 _MOST_PACKERS = 4  # Each holds a copy or two of one weight.
 
@@ -119,6 +120,7 @@ class Layout:
     places: dict[int, tuple[int, int]] = field(default_factory=dict)  # offset and size, unless late
 
     def __post_init__(self) -> None:
+        self.sizes = Sizes(self.sizes)
         self.extents = {id(tensor): extent(tensor, self.sizes) for tensor in self.loaded.early_tensors}
         self.inputs_end = self._place("input", 0)
         self.outputs_end = self.arena_bytes = self._place("output", self.inputs_end)

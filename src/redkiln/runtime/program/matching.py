@@ -10,6 +10,7 @@ from redkiln.errors import InputError
 from redkiln.plan import Plan
 from redkiln.plan.model import DRAW
 from redkiln.symbolic import Dim, Expr, Guard, Var, evaluate, variables
+from redkiln.symbolic.functions import Sizes
 
 Shapes = Mapping[str, tuple[int, ...]]
 _NO_LIMIT = (1 << 31) - 1
@@ -30,7 +31,7 @@ def _same(a: np.ndarray, b: np.ndarray) -> bool:
 
 def bind(plan: Plan, shapes: Shapes) -> dict[str, int] | list[str]:
     """The plan's open sizes for these shapes, or else the inputs that it does not serve."""
-    sizes: dict[str, int] = {}
+    sizes = Sizes({})
     culprits = [name for name in plan.fixed_inputs if name not in shapes]
     for tensor in plan.inputs:
         shape = (1, 2) if tensor.name == DRAW else shapes.get(tensor.name)

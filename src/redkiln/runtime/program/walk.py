@@ -13,6 +13,7 @@ from redkiln.runtime.program.loading import Layout, extent
 from redkiln.runtime.program.workspace import Prepared, Status, Workspace
 from redkiln.runtime.strided import Strided
 from redkiln.symbolic import evaluate
+from redkiln.symbolic.functions import Sizes
 
 
 class Walk:
@@ -27,7 +28,7 @@ class Walk:
         status: Status | None,
     ) -> None:
         self.layout, self.workspace, self.lane, self.status = layout, workspace, lane, status
-        self.loaded, self.plan, self.sizes = layout.loaded, layout.loaded.plan, dict(layout.sizes)
+        self.loaded, self.plan, self.sizes = layout.loaded, layout.loaded.plan, Sizes(layout.sizes)
         self.ran: list[Sequence[Launch]] = []
         self.graphs = True
         self.patient = True  # Make a graph only when its sizes come a second time.
