@@ -86,6 +86,12 @@ def softmax_shared_by_blocks(m):
 
 
 @case("rows")
+def group_norm_shared_by_blocks(m):
+    x = m.Reshape(m.conv(m.input(1, 4, 95, 101), 4, 24, 1), [1, 3, -1])
+    return m.Reshape(m.InstanceNormalization(x, 1 + m.noise(3, scale=0.1), m.noise(3)), [1, 24, 95, 101])
+
+
+@case("rows")
 def group_norm_of_channels_last(m):
     x = m.Reshape(m.conv(m.input(2, 4, 7, 9), 4, 30, 1), [2, 3, -1])
     normed = m.InstanceNormalization(x, 1 + m.noise(3, scale=0.1), m.noise(3))

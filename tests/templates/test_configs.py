@@ -16,7 +16,8 @@ from redkiln.templates.window import SlidingWindow
 
 NAMES = [
     "matmul_weights", "matmul_deep", "matmul_computed_operands", "conv_residual", "conv_stem",
-    "attention_masked", "layer_norm", "statistics_of_columns", "depthwise", "depthwise_large",
+    "attention_masked", "layer_norm", "statistics_of_columns", "group_norm_of_channels_last",
+    "pooling_shared_by_blocks", "depthwise", "depthwise_large",
 ]  # fmt: skip
 
 

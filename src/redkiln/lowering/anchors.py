@@ -89,7 +89,8 @@ def _rows(job: Job, node: Node) -> Template[Any]:
     # As in a group norm of channels-last data: visit the two parts of that axis in the order of memory.
     shape = (*with_extent(x.shape, axis, inner), x.shape[axis] // inner)
     work.locate = lambda index: with_extent(index[:-1], axis, index[-1] * inner + index[axis])
-    return Rows(job.context, work, shape, (*axes, x.rank), (*order, x.rank), itemsize)
+    order = (*sorted(order, key=lambda other: other == axis - 1 and other not in axes), x.rank)
+    return Rows(job.context, work, shape, (*axes, x.rank), order, itemsize)
 
 
 def _pool(job: Job, node: Node) -> Template[Any]:

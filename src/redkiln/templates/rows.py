@@ -4,6 +4,7 @@ Softmax and all the norms are this one template. Short rows stay in registers; l
 Where rows are too few to fill a GPU, and one pass is all the work, several blocks share each.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from redkiln.templates.template import (
 
 _REGISTER_ELEMENTS = 32  # of one row, in one GPU thread
 _LONG_SUM = 1024  # terms that one accumulator adds before rounding errors call for a second level
+_LINE_BYTES = 128
 _SPLIT_TURNS = 24  # loads of one thread, which take as long as it does for blocks to meet
 
 
@@ -100,6 +102,12 @@ class Rows(Template[RowsConfig]):
         self.length, extents[-1] = extents[-1], ceildiv(extents[-1], self.width)
         self.row_count, self.chunks = product(self.kept_extents), product(self.reduced_extents)
         self.row_width = self.width if self.across else 1
+        # Lanes follow memory too. Where rows take turns in short pieces, neighbours take different rows.
+        tail = len(list(itertools.takewhile(axes.__contains__, reversed(order))))
+        outer, self.vector_bytes = len(self.reduced) - tail, self.width * itemsize
+        self.piece_bytes = max(self.example(product(self.reduced_extents[outer:])), 1) * self.vector_bytes
+        takes_turns = any(shape[axis] != 1 for axis in self.reduced[:outer])
+        self.side_by_side = self.across or (takes_turns and self.piece_bytes < _LINE_BYTES)
 
     def configs(self) -> list[RowsConfig]:
         if not self.target.is_gpu:
@@ -111,13 +119,13 @@ class Rows(Template[RowsConfig]):
             parts = self._parts(config)
             turns, size = -(-chunks // (config.threads * parts)), config.threads * config.rows
             passes = 1 if turns * self.width <= _REGISTER_ELEMENTS else len(self.work.passes) + 1
-            crosses_waves = size > wave if self.across else config.threads > wave
+            crosses_waves = size > wave if self.side_by_side else config.threads > wave
             latency = turns * (40 if passes == 1 else 150 * passes) + 80 * crosses_waves
-            neighbours = config.rows if self.across else config.threads * (1 if turns > 1 else config.rows)
-            waste = max(1, 4 / neighbours)
-            waste = (
-                max(waste, 16 / neighbours) if parts > 1 else waste
-            )  # These come from far, in whole lines.
+            if self.side_by_side:
+                together = config.rows * self.piece_bytes
+            else:
+                together = config.threads * (1 if turns > 1 else config.rows) * self.vector_bytes
+            waste = max(1, _LINE_BYTES * (2 if parts > 1 else 0.5) / together)
             latency += (parts > 1) * (_SPLIT_TURNS * 200 + 300 * -(-parts // config.threads))
             queued = -(-rows * parts // (config.rows * units))
             work = queued * size * (turns * passes * waste + 1 + crosses_waves)
@@ -158,7 +166,7 @@ class Rows(Template[RowsConfig]):
         if not self.target.is_gpu:
             self._items().each(lambda row, _: self._row(config, row, 0, 0))
             return
-        if self.across:
+        if self.side_by_side:
             thread, place = symbolic.unravel(thread_index(), (config.threads, config.rows))
         else:
             place, thread = symbolic.unravel(thread_index(), (config.rows, config.threads))
@@ -267,7 +275,7 @@ class Rows(Template[RowsConfig]):
         thread: Dim,
     ) -> list[k.Value]:
         """Combine over the vector and over the row's threads, so that each of them has the totals."""
-        stride = config.rows if self.across else 1
+        stride = config.rows if self.side_by_side else 1
         lanes = min(config.threads, max(self.target.wave_size // stride, 1))
         waves, width = config.threads // lanes, self.row_width
         pairs = zip(reductions, totals, strict=True)
