@@ -39,6 +39,10 @@ class Loaded:
     # A thread for each, so that a slow model keeps only its own clients waiting.
     thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "redkiln-detect"))
 
+    def __post_init__(self) -> None:
+        if self.detector:  # Started now, because it is first needed when the machine is short of something.
+            self.thread.submit(bool)
+
 
 @dataclass(eq=False)
 class Load:
