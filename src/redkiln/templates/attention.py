@@ -118,7 +118,7 @@ class Attention(Template[AttentionConfig]):
             if self.copies
             else 1.5 * loaded * max(size / 4, 1 / min(self.keys.width, self.v.width)) / grid.threads
         )
-        limit = min(target.registers, 256, target.registers_per_unit // grid.threads) - 24
+        limit = min(target.registers, 256, target.registers_per_unit // grid.threads) - 14
         if shared > target.shared_bytes or not grid.staged_down(target.shared_bytes):
             return math.inf
         g, queries, count = map(self.example, (*self.attention.q.shape[:2], self.key_count))
@@ -133,7 +133,7 @@ class Attention(Template[AttentionConfig]):
         resident, steps = min(queued, fit), -(-count // config.tile_n)
         products = grid.down * across * (self.depth + self.value_depth) / engine.depth
         wave = products * (18 if engine.instruction else 2 * engine.depth) + scores * 24 + 120
-        busy = max(wave * waves / 4, loaded * size / 28, loaded * size * config.waves_m / 128)
+        busy = max(wave * waves / 4, loaded * size / 22, loaded * size * config.waves_m / 128)
         latency = 1500 + 90 * config.waves_n + steps * max(wave + 250, busy, 600 / max(config.stages - 1, 1))
         cycles = (
             queued / resident * max(latency + (resident - 1) * steps * busy * 0.9, resident * steps * busy)
