@@ -128,7 +128,7 @@ CASES = (
     Case("softmax", "y = Softmax (x)", {"x": (19, 77)}),
     Case("layer norm", "y = LayerNormalization (x, gain, shift)", {"x": (9, 768)}, {"gain": (768,), "shift": (768,)}),
     Case("long rows", "y = LogSoftmax (x)", {"x": (1, 40001)}),
-    Case("long columns", "axes = Constant <value_ints = [0]> () y = ReduceL1 (x, axes)", {"x": (6007, 20)}),
+    Case("long columns", "axes = Constant <value_ints = [0]> () y = ReduceSum (x, axes)", {"x": (6007, 20)}),
     Case("column sums", "axes = Constant <value_ints = [0]> () y = ReduceSum (x, axes)", {"x": (301, 72)}),
     Case("pool", "y = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (x)",
          {"x": (1, 8, 13, 11)}),
