@@ -5,11 +5,13 @@ from models import Model
 
 from redkiln.lowering import lower  # noqa: F401  It imports every template.
 from redkiln.selftest import cases
+from redkiln.templates.elementwise import Itemwise
 from redkiln.templates.template import Template
 
 CASES = {}
 # Those that name themselves, and those whose name depends on the problem.
-GPU_TEMPLATES = {kind.name for kind in Template.__subclasses__() if "name" in vars(kind)}
+_KINDS = *Template.__subclasses__(), *Itemwise.__subclasses__()
+GPU_TEMPLATES = {kind.name for kind in _KINDS if "name" in vars(kind)}
 GPU_TEMPLATES |= {"matmul", "conv", "pool", "depthwise"}
 # Their order must not depend on rounding, so they are not among CASES, which run in every precision.
 ORDERING = [x for x in cases.CASES if x.name in ("running totals", "top k", "scatter", "suppression", "loop")]

@@ -12,6 +12,7 @@ from redkiln.templates.cpu_matmul import CpuMatmul
 from redkiln.templates.matmul import Matmul
 from redkiln.templates.matmul_space import MatmulConfig
 from redkiln.templates.rows import Rows
+from redkiln.templates.unstaged import Unstaged
 from redkiln.templates.window import SlidingWindow
 
 NAMES = [
@@ -80,3 +81,25 @@ def test_blocks_that_go_down_panels(where, device, monkeypatch, tmp_path):
     m = Model()
     product = m.MatMul(m.input(2, 70, 72), m.input(2, 72, 24 * 32 - 8))
     check(m.proto(product), m.feed, where or device, "fp16")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "model"])
+@pytest.mark.parametrize(
+    "where", [None, "gfx900", "gfx1030", "gfx1100", "gfx1201", "gfx90a", "gfx950", "sm_90"]
+)
+def test_lanes_store_their_own_sums(where, precision, device, monkeypatch, tmp_path):
+    def is_whole(config):
+        return getattr(config, "waves_k", 0) == 1 == config.split_k and config.tile_n == 64 * config.waves_n
+
+    stores, original = [], Unstaged.store
+    monkeypatch.setattr(Unstaged, "store", lambda *args: stores.append(original(*args)))
+    draw_configs(monkeypatch, tmp_path, f"{where}{precision}", is_whole)
+    m = Model()
+    x = m.linear(m.input(3, 23, 40), 40, 136)
+    check(
+        m.proto(m.Add(m.linear(m.Relu(x), 136, 136), x)),
+        m.feed,
+        f"sim:{where}" if where else device,
+        precision,
+    )
+    assert bool(stores) == bool(where or device != "cpu")

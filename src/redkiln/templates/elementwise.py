@@ -1,5 +1,6 @@
 """A kernel that is all epilogue: it visits every index once."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,25 @@ class NoConfig(NamedTuple):
     pass
 
 
+class Itemwise(Template[NoConfig]):
+    """Does `_work` for each of its `items`, and has nothing to tune."""
+
+    items: Items
+
+    def configs(self) -> list[NoConfig]:
+        return [NoConfig()]
+
+    def geometry(self, config: NoConfig) -> Geometry:
+        return self.items.geometry
+
+    def emit(self, config: NoConfig) -> None:
+        begin()
+        self.items.each(self._work)
+
+    @abstractmethod
+    def _work(self, row: Dim, column: Dim, /) -> None: ...
+
+
 def vector_width(context: Context, extent: Dim, itemsize: int) -> int:
     """For vectors along `extent`. Only a CPU can mask the elements of a last, partial one cheaply."""
     target = context.target
@@ -24,7 +44,7 @@ def vector_width(context: Context, extent: Dim, itemsize: int) -> int:
     return min(target.vector_bytes // max(itemsize, 4), power_of_two_above(symbolic.bounds(extent)[1]))
 
 
-class Elementwise(Template[NoConfig]):
+class Elementwise(Itemwise):
     name = "elementwise"
 
     def __init__(self, context: Context, source: Operand, result: Result, order: Sequence[int]) -> None:
@@ -52,16 +72,6 @@ class Elementwise(Template[NoConfig]):
             self._index(row, symbolic.index_var("column", ceildiv(self.length, self.width)))
         )
         return all(not varies(at, self.width) or start_of(at, self.width) is not None for at in offsets)
-
-    def configs(self) -> list[NoConfig]:
-        return [NoConfig()]
-
-    def geometry(self, config: NoConfig) -> Geometry:
-        return self.items.geometry
-
-    def emit(self, config: NoConfig) -> None:
-        begin()
-        self.items.each(self._work)
 
     @k.function
     def _work(self, row: Dim, column: Dim) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from redkiln import language as k
 from redkiln.dtypes import I32
@@ -21,6 +21,12 @@ from redkiln.templates.unstaged import Runs, Unstaged
 Sums = list[list[k.Value]]
 
 _CACHED_BYTES = 8 << 20  # Up to here, all of b stays in a cache while blocks go down the result.
+
+
+class _Place(NamedTuple):
+    tile: Shape  # along g, m and n
+    corner: tuple[Dim, Dim, Dim]  # its batch, row and column
+    part: Dim  # of the sum
 
 
 class Matmul(Template[MatmulConfig]):
@@ -69,12 +75,12 @@ class Matmul(Template[MatmulConfig]):
         best = math.sqrt(self.target.compute_units * config.tile_m / config.tile_n)
         return min((d for d in range(1, across + 1) if across % d == 0), key=lambda d: d / best + best / d)
 
-    def _place(self, config: MatmulConfig, number: k.Value) -> Shape:
-        """The batch, the tile along m and along n, and the part of the sum."""
+    def _place(self, config: MatmulConfig, number: k.Value) -> _Place:
         (g, down, across, parts), panel = self._blocks(config), self._panel(config)
         panels = 1 if panel == across else across // panel
         batch, outer, row, inner, part = indices_of(number, g, panels, down, panel, parts)
-        return batch, row, outer * panel + inner, part
+        tile = batch, row, outer * panel + inner
+        return _Place(tile, (batch, row * config.tile_m, tile[2] * config.tile_n), part)
 
     def _prefetches(self, config: MatmulConfig, steps: Dim) -> bool:
         """Whether all blocks wait together for the previous kernel, with more weights than they can hold."""
@@ -88,43 +94,29 @@ class Matmul(Template[MatmulConfig]):
     def _steps(self, config: MatmulConfig) -> Dim:
         return ceildiv(self.sizes[3], config.tile_k * config.split_k)
 
-    def _streams(self, config: MatmulConfig, a: LoadedTile, b: LoadedTile, place: Shape) -> list[Stream]:
-        (batch, down, across, part), steps = place, self._steps(config)
+    def _streams(self, config: MatmulConfig, a: LoadedTile, b: LoadedTile, place: _Place) -> list[Stream]:
+        (batch, row, column), first = place.corner, place.part * self._steps(config)
         return [
-            Stream(a, lambda step: (batch, down * config.tile_m, (part * steps + step) * config.tile_k)),
-            Stream(b, lambda step: (batch, across * config.tile_n, (part * steps + step) * config.tile_k)),
+            Stream(a, lambda step: (batch, row, (first + step) * config.tile_k)),
+            Stream(b, lambda step: (batch, column, (first + step) * config.tile_k)),
         ]
 
     def emit(self, config: MatmulConfig) -> None:
-        engine, grid, steps, runs = (
-            self.engine,
-            config.grid(self.engine),
-            self._steps(config),
-            self._runs(config),
-        )
+        grid, steps, runs = config.grid(self.engine), self._steps(config), self._runs(config)
         copies = copies_needed(steps, config.stages)
         tile = SwizzledTile if config.grouped else LoadedTile
-        a: Any = tile(self.a, engine, config.tile_m, config.tile_k, copies)
-        b: Any = tile(self.b, engine, config.tile_n, config.tile_k, copies)
+        a: Any = tile(self.a, self.engine, config.tile_m, config.tile_k, copies)
+        b: Any = tile(self.b, self.engine, config.tile_n, config.tile_k, copies)
         b.order = runs.column if runs else None
         if runs and self._stays(config):
             self._take_turns(config, a, b, runs)
             return
-        batch, down, across, part = place = self._place(config, k.block_id())
-        streams, corner = (
-            self._streams(config, a, b, place),
-            (batch, down * config.tile_m, across * config.tile_n),
-        )
+        place = self._place(config, k.block_id())
+        streams = self._streams(config, a, b, place)
         if self._prefetches(config, steps):
             shares = max(self.example(self._blocks(config)[1]), 1)
-            b.prefetch(*streams[1].corner(0), steps * config.tile_k, down, shares)
-        result = self.result.summed(part) if config.atomic else self.result
-        room = int(self.space.staging_room(config))
-        ending = (
-            Unstaged(runs, result, *corner)
-            if runs
-            else Staging(grid, room, result, *corner, self._split(config, place))
-        )
+            b.prefetch(*streams[1].corner(0), steps * config.tile_k, place.tile[1], shares)
+        ending = Unstaged(runs, self.result, *place.corner) if runs else self._staging(config, place)
         loop = streams, steps, config.stages, ending.prefetch
         if config.grouped:
             total = copy_ahead(
@@ -135,18 +127,20 @@ class Matmul(Template[MatmulConfig]):
             sums = (copy_ahead if self.space.copies else load_ahead)(
                 *loop,
                 lambda c, _, copy: self._multiply(config, a, b, copy, c),
-                engine.zeros(grid.down, grid.across),
+                self.engine.zeros(grid.down, grid.across),
             )
             ending.store(sums)
 
-    def _split(self, config: MatmulConfig, place: Shape) -> Split | None:
-        if config.split_k == 1 or config.atomic:
-            return None
-        extents, area = self._blocks(config)[:3], config.tile_m * config.tile_n
-        tiles = product(extents)
-        partial_sums = self.context.workspace(self.engine.accumulator, tiles * config.split_k * area, False)
-        arrivals = self.context.workspace(I32, tiles, True)
-        return Split(config.split_k, place[3], ravel(place[:3], extents), partial_sums, arrivals)
+    def _staging(self, config: MatmulConfig, place: _Place) -> Staging:
+        result, split = self.result.summed(place.part) if config.atomic else self.result, None
+        if config.split_k > 1 and not config.atomic:
+            extents, area = self._blocks(config)[:3], config.tile_m * config.tile_n
+            tiles, workspace = product(extents), self.context.workspace
+            partial_sums = workspace(self.engine.accumulator, tiles * config.split_k * area, False)
+            arrivals = workspace(I32, tiles, True)
+            split = Split(config.split_k, place.part, ravel(place.tile, extents), partial_sums, arrivals)
+        room = int(self.space.staging_room(config))
+        return Staging(config.grid(self.engine), room, result, *place.corner, split)
 
     @k.function
     def _take_turns(self, config: MatmulConfig, a: SwizzledTile, b: SwizzledTile, runs: Runs) -> None:
@@ -156,20 +150,16 @@ class Matmul(Template[MatmulConfig]):
         loop.begin(self._streams(config, a, b, self._place(config, k.block_id())), lambda: None)
         for turn in range((tiles - k.block_id() + (units - 1)) // units):
             number = turn * units + k.block_id()
-            place = self._place(config, number)
+            place, zeros = self._place(config, number), no_products(grid)
             streams = self._streams(config, a, b, place)
-            total = loop.run(
-                streams, lambda c, _, copy: start_products(grid, a, b, copy, c), no_products(grid)
-            )
+            total = loop.run(streams, lambda c, _, copy: start_products(grid, a, b, copy, c), zeros)
             sums = finish_products(grid, total)
             if number + units < tiles:
                 k.barrier()
                 loop.fill(self._streams(config, a, b, self._place(config, number + units)))
             else:
                 k.release_successors()
-            Unstaged(runs, self.result, place[0], place[1] * config.tile_m, place[2] * config.tile_n).store(
-                sums
-            )
+            Unstaged(runs, self.result, *place.corner).store(sums)
 
     @k.function
     def _multiply(self, config: MatmulConfig, a: LoadedTile, b: LoadedTile, copy: Dim, sums: Sums) -> Sums:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from redkiln import language as k
 from redkiln.symbolic import Dim, ceildiv
-from redkiln.templates.elementwise import NoConfig
+from redkiln.templates.elementwise import Itemwise
 from redkiln.templates.operands import Operand, Result
 from redkiln.templates.rows import Reduction
 from redkiln.templates.sites import Site
@@ -91,7 +91,7 @@ class Scan(Template[ScanConfig]):
             k.barrier()
 
 
-class Fold(Template[NoConfig]):
+class Fold(Itemwise):
     """Row r of `start`, combined in turn with the rows `bounds[r]` to `bounds[r + 1]` of `terms`."""
 
     name = "fold"
@@ -114,16 +114,6 @@ class Fold(Template[NoConfig]):
             reduction,
         )
         self.items = Items(context, start.shape[0], start.shape[1], cost=4)
-
-    def configs(self) -> list[NoConfig]:
-        return [NoConfig()]
-
-    def geometry(self, config: NoConfig) -> Geometry:
-        return self.items.geometry
-
-    def emit(self, config: NoConfig) -> None:
-        begin()
-        self.items.each(self._work)
 
     @k.function
     def _work(self, row: Dim, column: Dim) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from redkiln import language as k
 from redkiln.dtypes import I32
 from redkiln.symbolic import Dim
-from redkiln.templates.elementwise import NoConfig
+from redkiln.templates.elementwise import Itemwise
 from redkiln.templates.operands import Operand, Result
 from redkiln.templates.sites import Site
-from redkiln.templates.template import Context, Geometry, Items, Template, begin
+from redkiln.templates.template import Context, Items
 
 
 @k.function
@@ -22,7 +22,7 @@ def bisect(count: k.Value, is_before: Callable[[k.Value], k.Value]) -> k.Value:
     return low
 
 
-class Search(Template[NoConfig]):
+class Search(Itemwise):
     """For each of the vector `values`, how many entries of the sorted vector `table` are less."""
 
     name = "search"
@@ -31,16 +31,6 @@ class Search(Template[NoConfig]):
         super().__init__(context)
         self.table, self.values, self.result = table, values, result
         self.items = Items(context, 1, values.shape[0], cost=16)
-
-    def configs(self) -> list[NoConfig]:
-        return [NoConfig()]
-
-    def geometry(self, config: NoConfig) -> Geometry:
-        return self.items.geometry
-
-    def emit(self, config: NoConfig) -> None:
-        begin()
-        self.items.each(self._work)
 
     def _work(self, _: Dim, place: Dim) -> None:
         site, length = Site((place,)), self.table.shape[0]
