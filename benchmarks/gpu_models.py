@@ -9,6 +9,7 @@ peer's time over ours.
 import argparse
 import json
 import os
+import tempfile
 import time
 from pathlib import Path
 
@@ -36,8 +37,10 @@ def time_peers(proto, feed, expected, eager_only):
 
 def time_ours(proto, feed, expected, portable=False, **options):
     os.environ["REDKILN_PORTABLE"] = str(int(portable))
+    database = tempfile.TemporaryDirectory()  # so that no run profits from another's tuning
+    os.environ["REDKILN_TUNING_DB"] = os.path.join(database.name, "tuning.sqlite")
     start, shapes = time.perf_counter(), {name: array.shape for name, array in feed.items()}
-    with redkiln.compile(proto, "cuda", shapes=shapes, precision="fp16", **options) as program:
+    with database, redkiln.compile(proto, "cuda", shapes=shapes, precision="fp16", **options) as program:
         compiling = time.perf_counter() - start
         error = require_close("redkiln", program.run(feed).values(), expected, 1e-2)
         seconds = our_seconds(program, feed)
@@ -49,13 +52,12 @@ def main():
     parser.add_argument("folder")
     parser.add_argument("names", nargs="+")
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--portable", action="store_true", help="also time the portable profile")
-    parser.add_argument("--tune", help="also time after tuning at this level; use an empty tuning database")
+    parser.add_argument("--portable", action="store_true", help="also time the portable profile, untuned")
+    parser.add_argument("--tune", help="also time after tuning at this level")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
-    variants = {"untuned": {}} | ({"portable": {"portable": True}} if args.portable else {})
-    if args.tune:
-        variants |= {f"{label}, tuned": {**options, "tune": args.tune} for label, options in variants.items()}
+    variants = {"untuned": {}} | ({"tuned": {"tune": args.tune}} if args.tune else {})
+    variants |= {"portable": {"portable": True}} if args.portable else {}
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
     rows = {}
     for name in args.names:
