@@ -102,6 +102,12 @@ def test_a_sample_in_the_simulator(number, device):
         assert passes(case, device) == passes(case, "graph"), case.name
 
 
+def test_fp16_attention_in_the_simulator():
+    for case in cases():
+        if case.name in ROUNDED_ONCE or case.name == "test_attention_4d_fp16":
+            assert passes(case, "sim:gfx1100")
+
+
 def test_one_node_on_its_own():
     x = noise(3, 4)
     outputs = onnx_backend.run_node(onnx.helper.make_node("Max", ["a", "b"], ["most"]), [x, x[0]])

@@ -6,7 +6,7 @@ if rounding could change an index or a decision, or if its values may be out of 
 
 from collections.abc import Collection
 
-from redkiln import dtypes
+from redkiln import dtypes, symbolic
 from redkiln.dtypes import F32, FLOATS, DType
 from redkiln.graph import Node
 from redkiln.graph.ir import CONSTANT
@@ -75,11 +75,18 @@ class Precision:
     def multiplied(self, node: Node) -> DType:
         """The type to which a product's factors are brought."""
         a, b = (factors(node) * 2)[:2]
+        if node.op is ATTENTION and _is_tiny(node.inputs[0]):
+            return F32  # The weights need not be rounded where a matrix instruction would save nothing.
         if a.dtype != b.dtype or (a.dtype in dtypes.INTEGERS and a.dtype != dtypes.I8):
             return dtypes.accumulator(a.dtype)
         return (
             self.narrow if self.narrow is not None and a.dtype == F32 and node in self._products else a.dtype
         )
+
+
+def _is_tiny(logits: Node) -> bool:
+    count, keys = symbolic.product(logits.shape), logits.shape[-1]
+    return isinstance(count, int) and isinstance(keys, int) and keys < 32 and count <= 2048
 
 
 def _may_grow(node: Node, huge: set[Node]) -> bool:
