@@ -87,6 +87,9 @@ def test_suppression_keeps_what_opencv_keeps_for_frigate(seed):
 
     random = np.random.default_rng(seed)
     rows = random.random((300, 5), np.float32) * np.float32([WIDTH, HEIGHT, 60, 60, 1])
+    rows[:, :2] = (
+        rows[:, :2] / (1 + seed % 4) ** 2
+    )  # The more crowded, the more boxes it takes to fill the rows.
     corners = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2])
     kept = np.ravel(cv2.dnn.NMSBoxes(corners, rows[:, 4], 0.4, 0.4))[:20]
     scores = decode("yologeneric", [rows[None]], WIDTH, HEIGHT)[:, 1]

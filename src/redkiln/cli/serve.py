@@ -1,5 +1,6 @@
 """`redkiln serve`: a detector for Frigate."""
 
+import ctypes
 import logging
 import signal
 import sys
@@ -10,6 +11,15 @@ import platformdirs
 import typer
 
 from redkiln.errors import InputError
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # of mallopt
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc returns each frame's memory to the system, and the next frame faults its pages in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_TRIM_THRESHOLD, 64 << 20)
 
 
 def serve(
@@ -39,6 +49,7 @@ def serve(
     Options(precision)
     # A frame lets go of the interpreter some twenty times. While a model loads, each would cost 5 ms.
     sys.setswitchinterval(1e-4)
+    _keep_freed_memory()
     opened, log = open_device(device), logging.getLogger("redkiln")
     logging.basicConfig(format="%(levelname)s: %(message)s")
     log.setLevel(logging.INFO)

@@ -11,6 +11,7 @@ from redkiln.serve.protocol import RESULT_SHAPE
 
 _LEAST_SCORE = 0.4
 _MOST_OVERLAP = 0.4
+_AT_ONCE = 64  # Boxes that are compared with each other. Most scenes are decided by the best so many.
 _STRIDES = 8, 16, 32
 _ANCHORS = np.array([12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401])
 
@@ -23,41 +24,61 @@ class _Found(NamedTuple):
     corners: np.ndarray  # x min, y min, x max, y max
 
 
-def _confident(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of [candidates, classes]: the candidates that count, their classes and their scores."""
-    best = scores.max(axis=1)
-    (chosen,) = (best > _LEAST_SCORE).nonzero()
-    return chosen, scores[chosen].argmax(axis=1), best[chosen]
-
-
 def _corners(boxes: np.ndarray) -> np.ndarray:
-    centre, half = boxes[:, :2], boxes[:, 2:4] / 2
-    return np.concatenate([centre - half, centre + half], axis=1)
+    centre, half = boxes.T[:2], boxes.T[2:4] / 2
+    return np.concatenate([centre - half, centre + half]).T
 
 
-def _suppress(found: _Found) -> _Found:
+def _apart(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each pair of boxes, whether they overlap little enough."""
+    a, b = some[:, :, None], others[:, None]
+    sides = np.minimum(a[2:4], b[2:4])
+    sides -= np.maximum(a[:2], b[:2])
+    np.maximum(sides, 0, out=sides)
+    shared = sides[0] * sides[1]
+    return shared <= _MOST_OVERLAP * (a[4] + b[4] - shared)
+
+
+def _survivors(scores: np.ndarray, corners: np.ndarray) -> np.ndarray:
     """Frigate hands corners to OpenCV, which takes the second for a size, and ignores classes.
 
     People have tuned their thresholds and filters on what comes of that, so this does the same.
     """
-    # A scene has some dozens of boxes, which plain numbers get through sooner than arrays.
-    scores, boxes = found.scores.tolist(), found.corners.tolist()
-    kept: dict[int, tuple[float, ...]] = {}
-    for index in sorted(range(len(scores)), key=scores.__getitem__, reverse=True):
-        left, top, width, height = boxes[index]
-        right, bottom, area = left + width, top + height, width * height
-        for x0, y0, x1, y1, other in kept.values():
-            across = (right if right < x1 else x1) - (left if left > x0 else x0)
-            down = (bottom if bottom < y1 else y1) - (top if top > y0 else y0)
-            shared = across * down if across > 0 and down > 0 else 0
-            if not shared <= _MOST_OVERLAP * (area + other - shared):
-                break
-        else:
-            kept[index] = left, top, right, bottom, area
-            if len(kept) == RESULT_SHAPE[0]:
-                break
-    chosen = np.array(list(kept), np.intp)
-    return _Found(found.classes[chosen], found.scores[chosen], found.corners[chosen])
+    order, kept = (-scores).argsort(kind="stable"), list[int]()
+    boxes = np.empty((5, len(scores)), np.float32)  # two corners and the area
+    boxes[:4] = corners.T
+    boxes[4] = boxes[2] * boxes[3]
+    boxes[2:4] += boxes[:2]
+    while len(order):
+        head, order = order[:_AT_ONCE], order[_AT_ONCE:]
+        first, alive, before = boxes.take(head, axis=1), -1, len(kept)
+        masks = np.packbits(_apart(first, first), axis=1, bitorder="little")
+        for place, number in enumerate(head.tolist()):
+            if alive >> place & 1:
+                kept.append(number)
+                alive &= int.from_bytes(masks[place].tobytes(), "little")
+        if len(kept) >= RESULT_SHAPE[0] or not len(order):
+            break
+        order = order[_apart(boxes.take(kept[before:], axis=1), boxes.take(order, axis=1)).all(axis=0)]
+    return np.array(kept[: RESULT_SHAPE[0]], np.intp)
+
+
+def _suppress(found: _Found) -> _Found:
+    kept = _survivors(found.scores, found.corners)
+    return _Found(*(part[kept] for part in found))
+
+
+def _best(scores: np.ndarray, boxes_of: Callable[[np.ndarray], np.ndarray]) -> _Found:
+    """`scores` is [candidates, classes]. There may be thousands, so only survivors get a class."""
+    best = scores.max(axis=1)
+    (chosen,) = (best > _LEAST_SCORE).nonzero()
+    corners = _corners(boxes_of(chosen))
+    kept = _survivors(best[chosen], corners)
+    return _Found(scores[chosen[kept]].argmax(axis=1), best[chosen[kept]], corners[kept])
+
+
+def _queries(boxes: np.ndarray, scores: np.ndarray) -> _Found:
+    return _best(scores, lambda chosen: boxes.T[:4].take(chosen, axis=1).T)
 
 
 def _in_fractions(found: _Found, width: int, height: int) -> _Found:
@@ -71,8 +92,7 @@ def _yolo(outputs: Outputs, width: int, height: int) -> _Found:
     tables = [table.T if len(table) < len(table.T) else table for table in tables]
     # Some exports keep the boxes and the scores apart.
     boxes, scores = (tables[0], tables[0][:, 4:]) if len(tables) == 1 else _boxes_first(tables)
-    chosen, classes, best = _confident(scores)
-    return _in_fractions(_suppress(_Found(classes, best, _corners(boxes[chosen]))), width, height)
+    return _in_fractions(_queries(boxes, scores), width, height)
 
 
 def _boxes_first(outputs: Outputs) -> Outputs:
@@ -106,9 +126,12 @@ def _grid(width: int, height: int) -> np.ndarray:
 def _yolox(outputs: Outputs, width: int, height: int) -> _Found:
     grid = _grid(width, height)
     table = outputs[0].reshape(len(grid), outputs[0].shape[-1])
-    chosen, classes, best = _confident(table[:, 4:5] * table[:, 5:])
-    boxes = np.concatenate([table[chosen, :2] + grid[chosen, :2], np.exp(table[chosen, 2:4])], axis=1)
-    return _in_fractions(_suppress(_Found(classes, best, _corners(boxes * grid[chosen, 2:]))), width, height)
+
+    def boxes_of(chosen: np.ndarray) -> np.ndarray:
+        cells, rows = grid[chosen], table[chosen, :4]
+        return np.concatenate([rows[:, :2] + cells[:, :2], np.exp(rows[:, 2:])], axis=1) * cells[:, 2:]
+
+    return _in_fractions(_best(table[:, 4:5] * table[:, 5:], boxes_of), width, height)
 
 
 def _yolonas(outputs: Outputs, width: int, height: int) -> _Found:
@@ -116,11 +139,6 @@ def _yolonas(outputs: Outputs, width: int, height: int) -> _Found:
     table = outputs[0][: RESULT_SHAPE[0]]
     table = table[np.logical_and.accumulate(table[:, 6] >= 0)]
     return _in_fractions(_Found(table[:, 6], table[:, 5], table[:, 1:5]), width, height)
-
-
-def _queries(boxes: np.ndarray, scores: np.ndarray) -> _Found:
-    chosen, classes, best = _confident(scores)
-    return _suppress(_Found(classes, best, _corners(boxes[chosen])))
 
 
 def _rfdetr(outputs: Outputs, width: int, height: int) -> _Found:
