@@ -18,16 +18,16 @@ def main(*paths):
         for name, row in json.loads(Path(path).read_text()).items()
     }
     labels, places = list(next(iter(rows.values()))), np.arange(len(rows))
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
     axes, width = figure.subplots(), 0.8 / len(labels)
     for number, label in enumerate(labels):
         ratios = [row[label]["ratio"] for row in rows.values()]
-        axes.bar_label(axes.bar(places + number * width, ratios, width, label=label), fmt="%.2f", fontsize=8)
+        axes.bar_label(axes.bar(places + number * width, ratios, width, label=label), fmt="%.2f", fontsize=7)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(places + 0.4 - width / 2, [name.replace(":", "\nbatch ") for name in rows])
     axes.set_ylabel("PyTorch's time over redkiln's")
-    axes.margins(y=0.1)
-    axes.legend(frameon=False)
+    axes.margins(x=0.01, y=0.1)
+    axes.legend(frameon=False, ncols=len(labels))
     figure.savefig(paths[-1], dpi=110)
 
 
