@@ -171,13 +171,15 @@ def measure(options, folder, endpoint, cameras):
         times = round_trips(cameras, wait, endpoint, name, model_type, frame, 1 / rate)
         print(f"  {rate:.1f} frames/s each: {summary(times)}")
         print(f"  added to the {alone:.2f} ms of Program.run: {np.median(times) - alone:.2f} ms")
+        return np.median(times) - alone
 
     for frame in (picture((1, 320, 320, 3), np.uint8), picture((1, 3, 320, 320), np.float32)):
         idle = f"{frame.dtype}.onnx", "yologeneric", frame
         assert np.count_nonzero(Client(endpoint, idle[0], idle_model(frame)).detect(frame)[:, 1]) == 3
         print(f"{frame.dtype} frames, {CLIENTS} clients, a model that only writes its outputs")
-        show_added(*idle)
-        print(f"  ZMQ alone: {summary(round_trips(cameras, wait, f'ipc://{folder}/bare', *idle, 1 / RATE))}")
+        added = show_added(*idle)
+        times = round_trips(cameras, wait, f"ipc://{folder}/bare", *idle, 1 / RATE)
+        print(f"  ZMQ alone: {summary(times)}; the server's own share: {added - np.median(times):.2f} ms")
         times = round_trips(cameras, functools.partial(time.sleep, 1), endpoint, *idle, 0)
         print(f"  no rest: {len(times)} frames/s, {summary(times)}")
     for text, _, model_type in (text.rpartition(":") for text in options.models):
