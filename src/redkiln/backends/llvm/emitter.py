@@ -227,7 +227,7 @@ class _Emitter:
         kind = _choose(_ATOMICS[op.attrs["kind"]], self.dtype(op.args[1]))
         pointer = self.dialect.pointer(self.access(op, 1, mask))
         instruction = f"atomicrmw {kind} {pointer}, {value} {self.dialect.device_scope} monotonic"
-        # On AMD this allows the native instruction; it holds for all memory that the runtime allocates.
+        # On AMD this allows the native instruction; it holds for device memory, but not for pinned.
         instruction += ", !amdgpu.no.fine.grained.memory !{}"
         return self.w.when(mask, lambda: self.w.value(value.element, 1, instruction))
 
