@@ -20,7 +20,7 @@ from redkiln.lowering.ports import Epilogue, Logits, Prologue, Reductions, Weigh
 from redkiln.lowering.precision import Precision
 from redkiln.lowering.storage import Storage
 from redkiln.symbolic import Shape
-from redkiln.templates import contraction
+from redkiln.templates import contraction, cpu_winograd
 from redkiln.templates.attention import Attention, AttentionProblem
 from redkiln.templates.cpu_attention import CpuAttention
 from redkiln.templates.cpu_matmul import CpuMatmul
@@ -115,6 +115,8 @@ def _conv(job: Job, node: Node) -> Template[Any]:
     if is_depthwise(node):
         return _depthwise(job, node, x, w)
     window = Window(w.shape[2:], attrs["strides"], attrs["dilations"], attrs["low"])
+    if cpu_winograd.suits(job.context, x, w, job.result(), dtype, window):
+        return cpu_winograd.CpuWinograd(job.context, x, w, job.result(), window)
     return _contraction(job, contraction.convolution(x, w, job.result(), dtype, window, attrs["groups"]))
 
 

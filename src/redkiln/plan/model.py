@@ -60,7 +60,7 @@ class Binary:
 
 
 # Steps that turn a stored weight into a target's layout: ("transpose", axes), ("reshape", shape),
-# ("pad", zeros to add at the end of each axis) and ("convert", the name of a type).
+# ("pad", zeros to add at the end of each axis), ("convert", the name of a type) and ("multiply", a matrix).
 Packing: TypeAlias = tuple[tuple[str, Any], ...]
 
 

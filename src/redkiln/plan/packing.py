@@ -20,6 +20,9 @@ def pack(weight: np.ndarray, packing: Packing) -> np.ndarray:
                 padded = np.zeros([a + b for a, b in zip(weight.shape, argument, strict=True)], weight.dtype)
                 padded[tuple(map(slice, weight.shape))] = weight
                 weight = padded
+        elif step == "multiply":
+            with np.errstate(over="ignore", invalid="ignore"):
+                weight = weight @ np.array(argument, weight.dtype)
         elif step == "convert":
             with np.errstate(over="ignore"):
                 weight = weight.astype(_TYPES[argument], copy=False)
@@ -36,6 +39,11 @@ def packed_type(weight: np.ndarray, packing: Packing) -> tuple[np.dtype, tuple[i
             if min(argument, default=0) < 0:
                 raise ValueError(f"cannot pad by {argument}")
             ghost = np.broadcast_to(np.False_, [a + b for a, b in zip(ghost.shape, argument, strict=True)])
+        elif step == "multiply":
+            rows, columns = np.array(argument, float).shape
+            if ghost.shape[-1:] != (rows,):
+                raise ValueError(f"cannot multiply {ghost.shape} by a matrix of {rows} rows")
+            ghost = np.broadcast_to(np.False_, (*ghost.shape[:-1], columns))
         elif step == "convert":
             dtype = _TYPES[argument]
         else:

@@ -9,10 +9,12 @@ from redkiln.symbolic import Dim, Shape, ceildiv, minimum, product
 from redkiln.templates.contraction import Contraction
 from redkiln.templates.cpu_tiles import (
     RegisterTile,
+    block_counts,
     loop_length,
     most_rows,
     pack_columns,
     pack_rows,
+    panel_vectors,
     vector_lanes,
 )
 from redkiln.templates.sites import Site, lane, read
@@ -38,11 +40,7 @@ class CpuMatmul(Template[CpuMatmulConfig]):
         self.lanes = vector_lanes(self.target, self.dtype)
         g, _, n, depth = self.sizes
         # This depends on n alone, so that all plans of a model share their packed weights.
-        needed = -(-self.example(n) // self.lanes)
-        choices = (4, 3, 2, 1) if self.target.registers > 16 else (2, 3, 1)
-        self.vectors = min(
-            choices, key=lambda count: -(-needed // count) * count * (1.5 if count == 1 else 1)
-        )
+        self.vectors = panel_vectors(self.target, -(-self.example(n) // self.lanes))
         self.columns = self.vectors * self.lanes
         panels = ceildiv(n, self.columns)
         # 8-bit weights stay so, in pairs along k: one instruction multiplies two 16-bit pairs and adds them.
@@ -83,7 +81,7 @@ class CpuMatmul(Template[CpuMatmulConfig]):
         options = set()
         for rows in range(min(most_rows(self.target, self.vectors), m), 0, -1)[:4]:
             for down, across in itertools.product(
-                _block_counts(-(-m // rows)), _block_counts(-(-n // self.columns))
+                block_counts(-(-m // rows)), block_counts(-(-n // self.columns))
             ):
                 tile_m, tile_n = (
                     -(-m // (rows * down)) * rows,
@@ -171,8 +169,3 @@ class CpuMatmul(Template[CpuMatmulConfig]):
                 else:
                     site = Site((batch, at, column + along), width).within(column + along, n)
                     self.result.store(site, sums.load(line * pitch + chunk * width, width))
-
-
-def _block_counts(most: int) -> list[int]:
-    counts = {-(-most // share) for share in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)}
-    return sorted(counts | {count for count in (1, 2, 3, 4, 6, 8, 12, 16, 32) if count <= most})

@@ -17,6 +17,17 @@ def vector_lanes(target: Target, dtype: DType) -> int:
     return target.vector_bytes // dtype.itemsize
 
 
+def panel_vectors(target: Target, needed: int) -> int:
+    """The width of a panel that covers `needed` vectors with the least waste."""
+    choices = (4, 3, 2, 1) if target.registers > 16 else (2, 3, 1)
+    return min(choices, key=lambda count: -(-needed // count) * count * (1.5 if count == 1 else 1))
+
+
+def block_counts(most: int) -> list[int]:
+    counts = {-(-most // share) for share in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)}
+    return sorted(counts | {count for count in (1, 2, 3, 4, 6, 8, 12, 16, 32) if count <= most})
+
+
 def most_rows(target: Target, vectors: int) -> int:
     """Rows of `vectors` accumulators that leave registers for a row of b and one element of a."""
     return min((target.registers - vectors - 2) // vectors, 14)
@@ -81,9 +92,13 @@ def pack_rows(
     width = operand.width_along(2, lanes)
     if width == 1 and operand.runs_along(2, lanes):
         width = lanes
+    chunks = ceildiv(depth, width)
+    # Unrolled, a convolution's taps are constants, and need no divisions.
+    is_short = isinstance(start, int) and isinstance(chunks, int) and chunks <= 64 and operand.is_plain
+    is_short = is_short and width < lanes
     for r in k.steps(rows):
         line = clamped(row + r, operand.shape[1])
-        for chunk in k.steps(ceildiv(depth, width), unroll=4):
+        for chunk in k.unroll(chunks) if is_short else k.steps(chunks, unroll=4):  # type: ignore[arg-type]
             column = start + chunk * width + lane(width)
             site = Site((batch, line, column), width).within(column, operand.shape[2])
             panel.store(r * pitch + chunk * width, operand.load_or_zero(site, panel.dtype))
