@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ Planner: TypeAlias = Callable[[Mapping[str, np.ndarray]], Plan]
 Reader: TypeAlias = Callable[[str], np.ndarray]
 MOST_PLANS = 32
 _MOST_LAYOUTS = 256
+_LONG_COMPILE = 0.5  # seconds
 _SMALL = 64  # elements: an input of this size may well be a shape, so the planner gets its values
 
 
@@ -80,8 +83,12 @@ class Catalogue:
             with self._planning:
                 if layout := self._remembered(key, read):
                     return layout
+                start = time.monotonic()
                 found = self._find(shapes, read) or self._plan(self._planner, inputs, shapes, read)
-                return self._remember(key, *found)
+                layout = self._remember(key, *found)
+            if time.monotonic() - start > _LONG_COMPILE and gc.isenabled():
+                gc.collect()  # Python owes a full collection now, which would otherwise stall a later run.
+            return layout
         if found is None:
             unknown = [name for name in shapes if not any(name in e.accepts for e in self._entries)]
             raise matching.refusal(self.plans, shapes, unknown if self._entries else [])
