@@ -27,12 +27,12 @@ def seconds(function, count):
     return times
 
 
-def compare(proto, feed, threads):
+def compare(proto, feed, threads, tolerance):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
     with redkiln.compile(proto, "cpu", shapes={name: array.shape for name, array in feed.items()}) as program:
-        error = require_close("redkiln", program.run(feed).values(), session.run(None, feed), 1e-4)
+        error = require_close("redkiln", program.run(feed).values(), session.run(None, feed), tolerance)
         theirs, ours = [], []
         for _ in range(3):
             theirs += seconds(lambda: session.run(None, feed), 7)
@@ -45,12 +45,13 @@ def main():
     parser.add_argument("folder")
     parser.add_argument("names", nargs="+")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--tolerance", type=float, default=1e-4, help="a quantised model needs about 5e-2")
     args = parser.parse_args()
     os.environ["REDKILN_THREADS"] = str(args.threads)
     print(f"ONNX Runtime {onnxruntime.__version__}, {args.threads} threads")
     ratios = []
     for name in args.names:
-        theirs, ours, error = compare(*load_model(args.folder, name), args.threads)
+        theirs, ours, error = compare(*load_model(args.folder, name), args.threads, args.tolerance)
         ratios.append(theirs / ours)
         print(f"{name}: ONNX Runtime {theirs * 1e3:.1f} ms, redkiln {ours * 1e3:.1f} ms, ", end="")
         print(f"error {error:.1e}, ratio {ratios[-1]:.2f}", flush=True)
