@@ -266,7 +266,7 @@ def test_many_direct_launches_from_several_threads(fake, monkeypatch):
         list(map(step, threads))
     np.testing.assert_array_equal(out.numpy(), numbers(1200) + 0.5)
     assert not long_way
-    assert library.calls["launch"] == 1201
+    assert library.calls["launch"] + library.calls["launch_configured"] == 1201
 
 
 def test_a_shortcut_serves_only_the_arguments_that_it_was_written_for(fake):

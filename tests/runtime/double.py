@@ -9,6 +9,7 @@ import dataclasses
 import graphlib
 import itertools
 import random
+import struct
 import threading
 import traceback
 from collections import Counter
@@ -351,6 +352,7 @@ class Hip(Library):
 
 class Cuda(Library):
     api, structs, context, first_context = cuda.CudaApi, cuda, 0xC0, None
+    needs_no_context = Library.needs_no_context | {"launch_configured"}
 
     def get_error_name(self, code, name):
         put(name, ctypes.addressof(ERROR_NAME))
@@ -374,6 +376,12 @@ class Cuda(Library):
         if code := super().module_load(module, image):
             ctypes.memmove(c_void_p.from_address(values).value, b"line 1; fatal", 13)
         return code
+
+    def launch_configured(self, config, function, parameters, extra):
+        fields = struct.unpack(
+            cuda.LAUNCH_CONFIG, ctypes.string_at(config, struct.calcsize(cuda.LAUNCH_CONFIG))
+        )
+        self.launch(function, *fields, parameters, extra)
 
     def library_load(self, library, image, *options):
         self.new(library, ctypes.create_string_buffer(ctypes.string_at(image)))

@@ -6,6 +6,7 @@ REDKILN_TEST_INCLUDE may list more folders that hold `hip/hip_runtime_api.h` or 
 import ctypes
 import os
 import re
+import struct
 import subprocess
 from pathlib import Path
 
@@ -46,11 +47,11 @@ def holding(header):
 
 
 def layouts(structs):
-    for name, struct in structs.items():
-        yield f"sizeof({name})", ctypes.sizeof(struct)
-        for field, *_ in struct._fields_:
-            yield f"offsetof({name}, {field})", getattr(struct, field).offset
-            yield f"sizeof({name}::{field})", getattr(struct, field).size
+    for name, kind in structs.items():
+        yield f"sizeof({name})", ctypes.sizeof(kind)
+        for field, *_ in kind._fields_:
+            yield f"offsetof({name}, {field})", getattr(kind, field).offset
+            yield f"sizeof({name}::{field})", getattr(kind, field).size
 
 
 def prototypes(kind, without=()):
@@ -97,6 +98,13 @@ def cuda_facts(folder):
         "CUDA_KERNEL_NODE_PARAMS_v2": cuda.KernelNodeParams, "CUDA_MEMSET_NODE_PARAMS": cuda.MemsetParams,
         "CUDA_HOST_NODE_PARAMS": api.HostNodeParams, "CUDA_MEMCPY3D": cuda.Memcpy3D, "CUgraphEdgeData": cuda.EdgeData,
     })  # fmt: skip
+    yield "sizeof(CUlaunchConfig)", struct.calcsize(cuda.LAUNCH_CONFIG)
+    packed = struct.pack(cuda.LAUNCH_CONFIG, *range(1, 9))
+    fields = [f"{what}Dim{axis}" for what in ("grid", "block") for axis in "XYZ"] + [
+        "sharedMemBytes",
+        "hStream",
+    ]
+    yield from ((f"offsetof(CUlaunchConfig, {field})", packed.index(n)) for n, field in enumerate(fields, 1))
     yield from prototypes(cuda.CudaApi)
     # A name that the header renames is an older function, which may have other parameters or 32-bit sizes.
     renamed = set(re.findall(r"#\s*define (cu\w+)\s+\S*cu\w+_v\d", Path(folder, "cuda.h").read_text()))

@@ -23,6 +23,7 @@ MEMORY_HOST = 1
 MEMORY_DEVICE = 2
 PORT_PROGRAMMATIC = 1
 DEPENDENCY_PROGRAMMATIC = 1
+LAUNCH_CONFIG = "<7I4xQ16x"  # for `struct`: the grid, the block, shared bytes, the stream, and no attributes
 
 
 class KernelNodeParams(ctypes.Structure):
@@ -102,6 +103,7 @@ class CudaApi(Api):
         "get_current": ("cuCtxGetCurrent", (P,)),
         "set_current": ("cuCtxSetCurrent", (P,)),
         "module_load": ("cuModuleLoadDataEx", (P, P, c_uint, P, P)),
+        "launch_configured": ("cuLaunchKernelEx", (P, P, P, P)),
         "library_load": ("cuLibraryLoadData", (P, P, P, P, c_uint, P, P, c_uint)),
         "library_module": ("cuLibraryGetModule", (P, P)),
         "library_unload": ("cuLibraryUnload", (P,)),

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from redkiln.runtime.drivers.api import P
 from redkiln.runtime.drivers.base import Driver
+from redkiln.runtime.drivers.cuda import LAUNCH_CONFIG
 from redkiln.runtime.drivers.gpu import GpuDriver
 from redkiln.runtime.drivers.operations import Function
 
@@ -24,24 +25,34 @@ os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 class _Scratch(threading.local):
-    def __init__(self, count: int) -> None:
-        slots, context = (ctypes.c_uint64 * count)(), ctypes.c_uint64()
-        pointers = (P * count)(*(ctypes.addressof(slots) + 8 * i for i in range(count)))
+    """`head` words, and then the arguments."""
+
+    def __init__(self, function: Function, head: int = 0) -> None:
+        count = len(function.binary.parameters) + 1
+        slots, context = (ctypes.c_uint64 * (head + count))(), ctypes.c_uint64()
+        pointers = (P * count)(*(ctypes.addressof(slots) + 8 * (head + i) for i in range(count)))
         self.parts = slots, pointers, context, ctypes.byref(context)
+
+
+def _bare(function: Any) -> Any:
+    """Without declared argument types, ctypes converts less."""
+    return ctypes.cast(function, type(function))
 
 
 def direct_launcher(driver: Driver, function: Function) -> Launcher | None:
     """It makes no checks and explains no failure: `Driver.submit` does that."""
-    binary = function.binary
-    if not isinstance(driver, GpuDriver) or not _CODES.keys() >= set(binary.parameters):
+    if not isinstance(driver, GpuDriver) or not _CODES.keys() >= set(function.binary.parameters):
         return None
-    # Without declared argument types, ctypes converts less.
-    call = ctypes.cast(driver.api.launch, type(driver.api.launch))
+    codes = "".join(_CODES[name] for name in function.binary.parameters)
+    return (_configured if hasattr(driver.api, "launch_configured") else _plain)(driver, function, codes)
+
+
+def _plain(driver: GpuDriver, function: Function, codes: str) -> Launcher:
+    call, pack = _bare(driver.api.launch), struct.Struct(f"<{codes}").pack_into
     # This one never blocks, so it may keep the interpreter's lock.
     get_current = ctypes.cast(driver.api.get_current, ctypes.PYFUNCTYPE(ctypes.c_int))
-    pack = struct.Struct("<" + "".join(_CODES[name] for name in binary.parameters)).pack_into
-    scratch, handle, own_context = _Scratch(len(binary.parameters) + 1), P(function.handle), driver._context
-    threads, shared, forks = binary.block_size, binary.dynamic_shared_bytes, len(_forks)
+    scratch, handle, own_context = _Scratch(function), P(function.handle), driver._context
+    threads, shared, forks = function.binary.block_size, function.binary.dynamic_shared_bytes, len(_forks)
 
     def launch(stream: Any, x: int, y: int, z: int, arguments: Sequence[Any]) -> bool:
         slots, pointers, context, context_pointer = scratch.parts
@@ -52,5 +63,22 @@ def direct_launcher(driver: Driver, function: Function) -> Launcher | None:
         except (struct.error, OverflowError):
             return False
         return not call(handle, x, y, z, threads, 1, 1, shared, stream.pointer, pointers, None)
+
+    return launch
+
+
+def _configured(driver: GpuDriver, function: Function, codes: str) -> Launcher:
+    """CUDA's shorter call. The stream names the context, so the current one is not looked up."""
+    call, pack = _bare(driver.api.launch_configured), struct.Struct(LAUNCH_CONFIG + codes).pack_into
+    scratch, handle = _Scratch(function, struct.calcsize(LAUNCH_CONFIG) // 8), P(function.handle)
+    threads, shared, forks = function.binary.block_size, function.binary.dynamic_shared_bytes, len(_forks)
+
+    def launch(stream: Any, x: int, y: int, z: int, arguments: Sequence[Any]) -> bool:
+        slots, pointers, _, _ = scratch.parts
+        try:
+            pack(slots, 0, x, y, z, threads, 1, 1, shared, stream.value, *arguments)
+        except (struct.error, OverflowError):
+            return False
+        return len(_forks) == forks and not call(slots, handle, pointers, None)
 
     return launch
