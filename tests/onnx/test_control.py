@@ -206,3 +206,26 @@ def test_recurrent_layers(device, op, gates, options):
     options = {"hidden_size": 5, "direction": "bidirectional", "outputs": 2 + (op == "LSTM"), **options}
     for lengths in itertools.islice([Fed(np.int32([6, 0, 2])), None], None if device == "graph" else 1):
         check(op, fed(6, 3, 4, open_axes=(0,)), *weights, lengths, *states, device=device, **options)
+
+
+def test_an_epilogue_that_reads_a_skipped_branch_does_not_check_its_indices(device):
+    text = """(float[4, 512] x) => (y) {
+        total = ReduceSum <keepdims = 0> (x)
+        positive = Greater (total, zero)
+        picked = If (positive) <
+            then_branch = a () => (float[4, 8] r) {
+                wide = MatMul (x, large)
+                some = MatMul (wide, narrow)
+                signs = Sign (some)
+                places = Cast <to = 7> (signs)
+                r = Gather (table, places)
+            },
+            else_branch = b () => (float[4, 8] r) { r = MatMul (x, small) }
+        >
+        shifted = Add (x, total)
+        product = MatMul (shifted, small)
+        y = Add (product, picked)
+    }"""
+    weights = {"large": noise(512, 2048), "narrow": noise(2048, 8), "small": noise(512, 8), "table": noise(3)}
+    x = abs(noise(4, 512))
+    agree(parse(text, zero=np.float32(0), **weights), {"x": -x}, {"x": x}, device=device)

@@ -103,6 +103,7 @@ class Evaluator:
                 continue
             seen.add(item)
             is_worked_out = node.op in PLAIN_VIEWS or isinstance(node.op, ew.Elementwise)
+            is_worked_out = is_worked_out and node.op is not ew.GATE  # It masks the loads behind it.
             if not through(node) and (self.storage(node) is not None or not is_worked_out):
                 source = self.plain_source(node)
                 if not constants_only or (source is not None and source.op is CONSTANT):
