@@ -2,7 +2,7 @@
 
     python benchmarks/builds.py FOLDER [cold layers memory load] [--iree BIN] [--device cuda]
 
-cold    CPU seconds for gfx1100, workers included, and the peak memory of the largest process.
+cold    CPU seconds for gfx1100, workers included, and the peak memory of the largest process: medians of three.
         BIN holds iree-import-onnx and iree-compile (pip install iree-base-compiler).
 layers  the same for one model at three depths, each ten times the last
 memory  the plan's arena, over the most that its tensors hold at any one launch
@@ -16,6 +16,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -151,10 +152,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         scratch, bundle = Path(folder), Path(folder, "model.rkb")
         for model in models if "cold" in args.parts else ():
-            seconds, peak = build(model, bundle)
+            sides = [partial(build, model, bundle)]
+            sides += [partial(build_with_iree, model, scratch, args.iree)] if args.iree else []
+            (seconds, peak), *others = np.median([[side() for side in sides] for _ in range(3)], axis=0)
             print(f"{model.stem}: redkiln {seconds:.1f} CPU s, {peak:.0f} MB")
-            if args.iree:
-                theirs, peak = build_with_iree(model, scratch, args.iree)
+            for theirs, peak in others:
                 print(f"{model.stem}: IREE {theirs:.1f} CPU s, {peak:.0f} MB, ratio {theirs / seconds:.2f}")
         for layers in (10, 100, 1000) if "layers" in args.parts else ():
             save_stack(model := scratch / "stack.onnx", layers)
