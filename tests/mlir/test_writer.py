@@ -15,6 +15,12 @@ def scaled_product():
     return m.proto(m.Mul(product, np.float16(0.5))), m.feed
 
 
+def tiny_attention():
+    m = Model()
+    q, keys, v = (m.input(value=m.noise(*shape).astype("f2")) for shape in ((2, 4, 8), (2, 8, 6), (2, 6, 8)))
+    return m.proto(m.MatMul(m.Softmax(m.MatMul(q, keys)), v)), m.feed
+
+
 def awkward_epilogues():
     """Comparisons, bounds and 8-bit factors, and ops that the dialect lacks before and after the product."""
     m = Model()
@@ -26,9 +32,9 @@ def awkward_epilogues():
     return m.proto(m.Tanh(m.Sin(chosen)), flags, m.Less(x, 0.25), total), m.feed
 
 
-def rebuilds_alone(model, precision):
+def rebuilds_alone(model, precision, tolerance=None):
     proto, feed = model()
-    seen, tolerance = [], 1e-5 if precision == "model" else 1e-2
+    seen, tolerance = [], tolerance or (1e-5 if precision == "model" else 1e-2)
     with watching(seen.append):
         shapes = {name: array.shape for name, array in feed.items()}
         plan = redkiln.build(proto, "sim:gfx942", shapes=shapes, precision=precision).plans[0]
@@ -47,6 +53,10 @@ def rebuilds_alone(model, precision):
         assert_close(results, expected, tolerance)
         assert launch.template in [x.template for x in program.kernels], name
     return list(modules)
+
+
+def test_an_attention_that_is_multiplied_in_fp32_comes_back_as_one():
+    assert len(rebuilds_alone(tiny_attention, "model", 1e-3)) == 1
 
 
 def test_a_group_is_cut_to_what_the_dialect_has():

@@ -75,7 +75,7 @@ class Precision:
     def multiplied(self, node: Node) -> DType:
         """The type to which a product's factors are brought."""
         a, b = (factors(node) * 2)[:2]
-        if node.op is ATTENTION and _is_tiny(node.inputs[0]):
+        if self.narrow is None and _is_tiny_attention(node):
             return F32  # The weights need not be rounded where a matrix instruction would save nothing.
         if a.dtype != b.dtype or (a.dtype in dtypes.INTEGERS and a.dtype != dtypes.I8):
             return dtypes.accumulator(a.dtype)
@@ -84,7 +84,10 @@ class Precision:
         )
 
 
-def _is_tiny(logits: Node) -> bool:
+def _is_tiny_attention(node: Node) -> bool:
+    if node.op not in (SCORES, ATTENTION):
+        return False
+    logits = node if node.op is SCORES else node.inputs[0]
     count, keys = symbolic.product(logits.shape), logits.shape[-1]
     return isinstance(count, int) and isinstance(keys, int) and keys < 32 and count <= 2048
 

@@ -89,13 +89,13 @@ _TRANSFORMER = f"""
     x = Gather (table, ids)
     normal = LayerNormalization (x, gain, shift)
     packed = MatMul (normal, w1)
-    heads = Constant <value_ints = [1, 21, 6, 32]> ()
+    heads = Constant <value_ints = [1, 37, 6, 32]> ()
     split = Reshape (packed, heads)
     by_head = Transpose <perm = [0, 2, 1, 3]> (split)
     q, k, v = Split <axis = 1, num_outputs = 3> (by_head)
     {_ATTENTION.format("mixed")}
     by_token = Transpose <perm = [0, 2, 1, 3]> (mixed)
-    size = Constant <value_ints = [1, 21, 64]> ()
+    size = Constant <value_ints = [1, 37, 64]> ()
     joined = Reshape (by_token, size)
     wide = MatMul (joined, w2)
     active = Gelu (wide)
@@ -168,7 +168,7 @@ CASES = (
     Case(
         "small transformer",
         _TRANSFORMER,
-        {"ids": (1, 21), "mask": (1, 1, 1, 21)},
+        {"ids": (1, 37), "mask": (1, 1, 1, 37)},
         {"table": (50, 64), **_NORM, "w1": (64, 192), "w2": (64, 128), "w3": (128, 64)},
     ),
 )  # fmt: skip
