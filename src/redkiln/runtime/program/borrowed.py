@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from redkiln.core.symbolic import evaluate
-from redkiln.plan import Pointer, Segment
+from redkiln.plan import Segment
 from redkiln.runtime.device import Device
 from redkiln.runtime.drivers.base import Relauncher
-from redkiln.runtime.drivers.operations import ALIGNMENT, NO_BYTES, Allocation, KernelCall, Span
+from redkiln.runtime.drivers.operations import ALIGNMENT, NO_BYTES, Allocation, Span
 from redkiln.runtime.program import replay_check
 from redkiln.runtime.program.interpreter import Walk
 from redkiln.runtime.program.program import Program
@@ -135,15 +134,10 @@ class BorrowedRun:
         walk = Walk(
             self._sized, self.workspace, queue, self._bind(addresses, driver.shares_host_memory), None
         )
-        bound, ports = walk.bind(segment), {buffer: port for port, buffer in enumerate(self._buffers)}
-        calls = [item.operation for item in bound.items if isinstance(item.operation, KernelCall)]
-        if calls and (relauncher := driver.relauncher(calls)):
-            arguments = enumerate(x for launch in bound.launches for x in launch.arguments)
-            moves = [
-                (slot, ports[x.buffer], evaluate(x.offset, walk.sizes))
-                for slot, x in arguments
-                if isinstance(x, Pointer) and x.buffer in ports
-            ]
+        relauncher, slots = walk.relauncher(walk.bind(segment))
+        if relauncher:
+            ports = {buffer: port for port, buffer in enumerate(self._buffers)}
+            moves = [(slot, ports[buffer], offset) for slot, buffer, offset in slots if buffer in ports]
             self._short = _ShortRun(relauncher, moves)
         self._is_short = self._short is not None
         return self._short

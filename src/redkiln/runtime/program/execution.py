@@ -12,7 +12,7 @@ from redkiln.plan.model import describe
 from redkiln.runtime.buffer import Buffer
 from redkiln.runtime.device import Device
 from redkiln.runtime.drivers.operations import ALIGNMENT, Allocation, Copy, Fill, Span
-from redkiln.runtime.program.host_run import is_readable
+from redkiln.runtime.program.host_run import large_arrays
 from redkiln.runtime.program.inputs import Value
 from redkiln.runtime.program.interpreter import Walk
 from redkiln.runtime.program.loading import SizedPlan
@@ -71,26 +71,21 @@ class Execution:
 
     def bind_arrays(self) -> None:
         """Let the CPU's kernels read large inputs, and write large outputs, as NumPy arrays with no copy."""
-        for tensor in filter(self.sized.is_worth_binding, self.sized.loaded.fed):
-            value = self._inputs[tensor.name]
-            if isinstance(value, np.ndarray) and is_readable(value, tensor.dtype):
-                self.bound[tensor.buffer] = Span.of_array(value)
-        memory, given = self.workspace.results, self._given
+        loaded, memory, given = self.sized.loaded, self.workspace.results, self._given
+        for buffer, (array, _) in large_arrays(self.sized, self._inputs, memory).items():
+            self.bound[buffer] = span = Span.of_array(array)
+            if self.plan.buffers[buffer].kind == "output":
+                given.append(span.memory)
 
-        def result(number: int, may_grow: bool, size: int) -> Span:
+        def result(name: str, size: int) -> Span:
             """It does not refer to this run, or a cycle would keep the caller's arrays alive."""
-            span = Span.of_array(memory.take(number, size, may_grow)[0])
+            span = Span.of_array(memory.take(name, size, may_grow=True)[0])
             given.append(span.memory)
             return span
 
-        for number, tensor in enumerate(self.sized.loaded.results):
-            if self.plan.buffers[tensor.buffer].kind != "output" or tensor.buffer in self.bound:
-                continue
-            if self.sized.is_worth_binding(tensor):
-                size = self.sized.places[tensor.buffer][1]
-                self.bound[tensor.buffer] = result(number, bool(self.sized.sizes), size)
-            elif tensor.buffer in self.sized.loaded.late and self.sized.loaded.takes_any_address:
-                self._late_results[tensor.buffer] = partial(result, number, True)
+        for tensor in loaded.results if loaded.takes_any_address else ():
+            if tensor.buffer in loaded.late and self.plan.buffers[tensor.buffer].kind == "output":
+                self._late_results[tensor.buffer] = partial(result, tensor.name)
 
     def bind_outputs(self, given: Mapping[str, Buffer]) -> None:
         """Use these buffers, and make the others, except where the run has yet to find a shape."""

@@ -10,6 +10,7 @@ from redkiln.core.symbolic import evaluate
 from redkiln.core.symbolic.functions import Sizes
 from redkiln.errors import DeviceError, InputError
 from redkiln.plan import If, Launch, Loop, Pointer, ReadBack, Segment, Step, Tensor
+from redkiln.runtime.drivers.base import Relauncher
 from redkiln.runtime.drivers.operations import Copy, Fill, Item, KernelCall, Operation, Schedule, Span
 from redkiln.runtime.errors import CaptureUnsupportedError, DriverError
 from redkiln.runtime.program.loading import SizedPlan, geometry
@@ -184,6 +185,15 @@ class Walk:
             self.workspace.distrust_graphs(f"failed ({error})")
         else:
             bound.replay.launch(self.queue)
+
+    def relauncher(self, bound: BoundSegment) -> tuple[Relauncher | None, list[tuple[int, int, int]]]:
+        """With each of its slots that holds an address, the buffer that it points into, and how far."""
+        calls = [item.operation for item in bound.items if isinstance(item.operation, KernelCall)]
+        arguments = enumerate(x for launch in bound.launches for x in launch.arguments)
+        slots = [
+            (n, x.buffer, evaluate(x.offset, self.sizes)) for n, x in arguments if isinstance(x, Pointer)
+        ]
+        return self.queue.driver.relauncher(calls) if calls else None, slots
 
     def known(self, segment: Segment) -> dict[tuple[int, ...], BoundSegment]:
         """The cache's entry for the present sizes, by the addresses of the segment's movable buffers."""

@@ -8,7 +8,7 @@ import itertools
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from redkiln.core.symbolic import Dim, Expr, evaluate, variables
@@ -208,14 +208,22 @@ class SizedPlan:
         )
         self.places = self.layout.places
 
-    def is_worth_binding(self, tensor: Tensor) -> bool:
-        """Whether the CPU's kernels had better use it as a NumPy array of its own, with no copy."""
-        known, loaded = self.geometries.get(id(tensor)), self.loaded
-        is_large = known is not None and known.size >= WORTH_BINDING and tensor.buffer in self.places
-        is_overwritten = (
-            loaded.plan.buffers[tensor.buffer].kind == "input" and tensor.name in loaded.aliases.values()
-        )
-        return is_large and tensor.strides is None and loaded.takes_any_address and not is_overwritten
+    @cached_property
+    def large_ports(self) -> dict[int, Tensor]:
+        """By buffer, the inputs and outputs that the CPU's kernels had better use as NumPy arrays, with no copy."""
+        loaded, found = self.loaded, {}
+        kept = (x for x in loaded.fed if x.name not in loaded.aliases.values())
+        written = (x for x in loaded.results if loaded.plan.buffers[x.buffer].kind == "output")
+        for tensor in (*kept, *written) if loaded.takes_any_address else ():
+            known = self.geometries.get(id(tensor))
+            if (
+                known
+                and known.size >= WORTH_BINDING
+                and tensor.buffer in self.places
+                and tensor.strides is None
+            ):
+                found[tensor.buffer] = tensor
+        return found
 
     def without_ports(self) -> SizedPlan:
         """The same with a smaller arena, for runs that bind all inputs and outputs to the caller's memory."""

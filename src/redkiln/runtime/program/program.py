@@ -19,8 +19,9 @@ from redkiln.runtime.capture import check_unsafe, forbid_in_callback
 from redkiln.runtime.device import Device
 from redkiln.runtime.drivers.base import this_thread
 from redkiln.runtime.errors import CaptureUnsupportedError, DriverError
-from redkiln.runtime.program import host_run, replay_check, timing
+from redkiln.runtime.program import replay_check, timing
 from redkiln.runtime.program.execution import Execution
+from redkiln.runtime.program.host_run import HostRun, suits
 from redkiln.runtime.program.inputs import Value, check_inputs
 from redkiln.runtime.program.interpreter import Recording, Walk
 from redkiln.runtime.program.loading import LoadedPlan, SizedPlan
@@ -130,30 +131,26 @@ class Program(Closeable):
         return self._until_it_fits(self._run, feed, self._checked_state(state))
 
     def _run(self, feed: Mapping[str, Any], state: State | None) -> dict[str, np.ndarray]:
-        if self._runs_on_host and state is None and (results := self._run_on_host(feed)) is not None:
-            return results
-        with self._running(feed, state) as execution:
+        inputs, sized = self._checked_inputs(feed, None), None
+        if self._runs_on_host and state is None and Buffer not in map(type, inputs.values()):
+            sized = self._plan_for(inputs, None)
+            with self._lock:
+                if run := self._host_run(sized):
+                    self._ran = run.ran
+                    return run.run(sized, self._with_own_inputs(sized, inputs), self.workspace)
+        with self._running(inputs, state, sized) as execution:
             execution.bind_arrays()
             return execution.to_host(self._execute(execution))
 
-    def _run_on_host(self, feed: Mapping[str, Any]) -> dict[str, np.ndarray] | None:
-        """None if the run has to take the general way."""
-        if type(feed) is not dict or not all(type(value) is np.ndarray for value in feed.values()):
+    def _host_run(self, sized: SizedPlan) -> HostRun | None:
+        """None if the run has to take the general way. Call it with the lock held."""
+        self._require_open()
+        if self.workspace.pending:
             return None
-        inputs, sized = self.accept(feed, None)
-        with self._lock:
-            self._require_open()
-            workspace = self.workspace
-            if workspace.pending:
-                return None
-            if not workspace.host_runs(sized):
-                if not host_run.suits(sized):
-                    return None
-                workspace.fit(sized)
-                workspace.host_runs(sized).append(host_run.HostRun(sized, workspace, self._queue))
-            (run,) = workspace.host_runs(sized)
-            self._ran = run.ran
-            return run.run(self._with_own_inputs(sized, inputs), workspace)
+        runs = self.workspace.host_runs
+        if sized not in runs:
+            runs[sized] = HostRun(sized, self.workspace, self._queue) if suits(sized) else None
+        return runs[sized]
 
     def _checked_state(self, state: State | None) -> State | None:
         if state is None:
@@ -168,13 +165,14 @@ class Program(Closeable):
         return state
 
     @contextlib.contextmanager
-    def _running(self, feed: Mapping[str, Any], state: State | None) -> Iterator[Execution]:
+    def _running(
+        self, inputs: Mapping[str, Value], state: State | None, sized: SizedPlan | None = None
+    ) -> Iterator[Execution]:
         """A run that the caller waits for. The state moves on only if the block succeeds."""
         with state.lock if state else contextlib.nullcontext():
-            inputs = self._checked_inputs(feed, None)
             held = state.inputs(inputs) if state else {}
             try:
-                sized = self._plan_for({**inputs, **held}, None)
+                sized = sized or self._plan_for({**inputs, **held}, None)
             except (InputError, ModelError):
                 if state:
                     state.require_same_batch(inputs)
@@ -279,7 +277,7 @@ class Program(Closeable):
         return state.copy() if state is not None and self._checked_state(state) else self.new_state()
 
     def _time(self, feed: Mapping[str, Any], repeats: int, state: State | None) -> list[float]:
-        with self._running(feed, self._trial_state(state)) as execution:
+        with self._running(self._checked_inputs(feed, None), self._trial_state(state)) as execution:
             execution.to_host(self._execute(execution))
 
             def replay() -> None:
@@ -298,7 +296,7 @@ class Program(Closeable):
     def _profile(
         self, feed: Mapping[str, Any], repeats: int, state: State | None
     ) -> list[tuple[Launch, float]]:
-        with self._running(feed, self._trial_state(state)) as execution:
+        with self._running(self._checked_inputs(feed, None), self._trial_state(state)) as execution:
             walk = execution.walk(timing.Profiling)
             walk.repeats, walk.seconds = max(repeats, 1), []
             execution.begin(walk)

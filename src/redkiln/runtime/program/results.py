@@ -22,7 +22,7 @@ class _Block:
 class _Loan:
     """The base of a result and of all its views. When the last of them goes, the block comes back."""
 
-    def __init__(self, spare: dict[int, _Block], output: int, block: _Block, size: int) -> None:
+    def __init__(self, spare: dict[str, _Block], output: str, block: _Block, size: int) -> None:
         self._spare, self._output, self._block = spare, output, block
         data = block.address, False
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
@@ -37,12 +37,12 @@ class ResultMemory:
     """Keeps one dropped block for each output, since new pages take longer than most kernels that fill them."""
 
     def __init__(self) -> None:
-        self._spare: dict[int, _Block] = {}
-        self._largest: dict[int, int] = {}
+        self._spare: dict[str, _Block] = {}
+        self._largest: dict[str, int] = {}
         # Small results that are kept must not each hold a large block, so one at a time may.
-        self._oversized: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
+        self._oversized: weakref.WeakValueDictionary[str, _Loan] = weakref.WeakValueDictionary()
 
-    def take(self, output: int, size: int, may_grow: bool) -> tuple[np.ndarray, int]:
+    def take(self, output: str, size: int, may_grow: bool) -> tuple[np.ndarray, int]:
         """Bytes that belong to the caller, and their address."""
         block = self._spare.pop(output, None)
         if block and size < block.touched // 2 and output in self._oversized:

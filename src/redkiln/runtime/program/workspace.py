@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -37,8 +38,8 @@ class Workspace:
         self.graphs = lru_cache(MOST_GRAPHS)(lambda *key: dict[tuple[int, ...], BoundSegment]())
         # Each queue has its own word, so that a failure reaches whoever gave the input.
         self.status = lru_cache(MOST_GRAPHS)(lambda reports, queue: Status(context, reports))
-        # For each sized plan that came lately, a list that holds its `HostRun` once that is made.
-        self.host_runs = lru_cache(MOST_GRAPHS)(lambda sized: list[Any]())
+        # Each sized plan's `HostRun`, or None if it suits none, for as long as the plan cache keeps that.
+        self.host_runs = weakref.WeakKeyDictionary[SizedPlan, Any]()
         self.clear()
 
     def clear(self) -> None:
@@ -52,7 +53,7 @@ class Workspace:
 
     def _forget_addresses(self) -> None:
         self.graphs.cache_clear()
-        self.host_runs.cache_clear()
+        self.host_runs.clear()
 
     def _grown(self, old: int, needed: int, pinned: bool = False, may_grow: bool = False) -> Span:
         """With room to spare, so that slowly growing shapes do not move everything at each run."""
