@@ -74,6 +74,7 @@ def row_tails(
         (*batch, m, n), x, example = product.shape, reduction.inputs[0], product.graph.env.example
         is_along_rows = reduction.attrs["axes"] == (x.rank - 1,) and layouts.order(x)[-1] == x.rank - 1
         has_same_rows = set(batch) <= {1} and x.shape[-1] == n and symbolic.product(x.shape[:-1]) == m
+        has_same_rows &= symbolic.is_nonnegative(n - 1)  # With no column, no block would store the totals.
         is_small = (
             example(n) <= _LONGEST_ROW
             and 0 < example(m * n) <= _ROW_ELEMENTS * _launch_us(target) * target.compute_units

@@ -8,6 +8,7 @@ from redkiln.compiler.graph import Node
 from redkiln.compiler.graph.ops.attention import ATTENTION_BACKWARD, spelled_out
 from redkiln.compiler.graph.ops.elementwise import EXP
 from redkiln.compiler.graph.ops.reductions import REDUCE, identity
+from redkiln.compiler.graph.ops.views import BROADCAST
 from redkiln.compiler.lowering import scalar
 from redkiln.compiler.lowering.groups import Group
 from redkiln.compiler.lowering.inliner import Inliner
@@ -179,6 +180,7 @@ class Reductions(RowWork):
         self.inliner = inliner
         self.locate: Callable[[Shape], Shape] = lambda index: index  # from the template's axes to the group's
         level: dict[Node, int] = {}
+        per_element: set[Node] = set()  # No index tells: along an axis of one element or none, it is 0.
         self.nodes: list[list[Node]] = []
         for node in group.members:
             level[node] = max((level.get(x, 0) for x in node.inputs), default=0) + (node.op is REDUCE)
@@ -186,21 +188,12 @@ class Reductions(RowWork):
                 if level[node] > len(self.nodes):
                     self.nodes.append([])
                 self.nodes[level[node] - 1].append(node)
+            elif node.op is BROADCAST or not per_element.isdisjoint(node.inputs):
+                per_element.add(node)
         self.passes = [
             [reduction(node.attrs["combiner"], node.dtype) for node in nodes] for nodes in self.nodes
         ]
-        reduced = {f"i{axis}" for axis in group.anchor.attrs["axes"]}
-        per_element = {
-            n for n, at in group.members.items() if any(v.name in reduced for v in symbolic.variables(*at))
-        }
-        # Along an axis of at most one element every index is 0, so its elements pass for rows. There may be none.
-        short = [group.domain[axis] for axis in group.anchor.attrs["axes"]]
-        short = [extent for extent in short if symbolic.is_nonnegative(1 - extent)]
-        sizes = set(symbolic.variables(*short))
-        per_row = [store for store in stores if store[1] not in per_element]
-        unsure = [store for store in per_row if sizes.intersection(symbolic.variables(*store[1].shape))]
-        self.rows = Epilogue(inliner, group, [store for store in per_row if store not in unsure])
-        self._maybe_empty = [(symbolic.product(x[1].shape), Epilogue(inliner, group, [x])) for x in unsure]
+        self.rows = Epilogue(inliner, group, [store for store in stores if store[1] not in per_element])
         self.elements = Epilogue(inliner, group, [store for store in stores if store[1] in per_element])
         self.has_elements = bool(self.elements.stores)
         read_again = {x for node in per_element for x in node.inputs} | {
@@ -229,10 +222,7 @@ class Reductions(RowWork):
             self.inliner.bind(node, total)
 
     def store_rows(self, site: Site, wanted: Mask) -> None:
-        site = site.at(self.locate(site.index))
-        self.rows.write(site, wanted)
-        for size, result in self._maybe_empty:
-            result.write(site.where(k.below(0, size)), wanted)
+        self.rows.write(site.at(self.locate(site.index)), wanted)
 
     def store_elements(self, site: Site, wanted: Mask) -> None:
         self.elements.write(site.at(self.locate(site.index)), wanted)

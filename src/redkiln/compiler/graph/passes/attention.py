@@ -51,6 +51,8 @@ def _fused(match: Match, new: New) -> Node:
         blank=match.blank,
         statistics=False,
     )
+    if not q.graph.env.at_most(1, keys.shape[-1]):  # The kernels need a key. A sum over none is 0.
+        result = ew.PREDICATED(result, predicates=(symbolic.minimum(keys.shape[-1], 1),))
     result = build.reshape(result, (*q.shape[:-1], v.shape[-1]))
     if match.blanked is not None:
         result = build.where(new(match.blanked.inputs[0]), 0, result)

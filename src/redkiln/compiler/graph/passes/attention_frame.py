@@ -28,7 +28,8 @@ class Frame:
             raise Unfit("its scores meet more products than those of a first derivative")
         if min(x.id for x in region.exits) < region.peak.id:
             raise Unfit("the model sums its scores before the softmax too")
-        if 0 in region.extents or any(self._env.is_data_dependent(*y.shape) for x in dots for y in x.inputs):
+        is_empty = not all(self._env.at_most(1, extent) for extent in region.extents)
+        if is_empty or any(self._env.is_data_dependent(*y.shape) for x in dots for y in x.inputs):
             raise Unfit("its sizes are 0, or depend on data")
         order = region.orders[region.products[0]]
         rows, columns = region.groups(order, region.products[0].shape)[-2:]
