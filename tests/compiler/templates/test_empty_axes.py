@@ -8,8 +8,10 @@ import itertools
 import numpy as np
 import pytest
 from models import Model, assert_close, reference
+from random_configs import RandomConfigs, compile_with
 
 import redkiln
+from redkiln.compiler.templates.gpu.matmul_config import INTERLEAVED
 
 SIZES = {"a": 3, "b": 5, "c": 8, "d": 20, "e": 6}
 CASES = {}
@@ -152,6 +154,11 @@ def scatters(m):
     return m.ScatterElements(m.fed("bd"), rows, updates, reduction="add"), m.GatherElements(m.fed("bd"), rows)
 
 
+def assert_right(m, proto, program):
+    for feed in (m.feed | {"x0": pick} for pick in m.picks):
+        assert_close(program.run(feed), reference(proto, feed), 1e-5)
+
+
 def samples():
     for (name, letter), (most, by_data) in itertools.product(CASES, [(1, True), (4, True), (4, False)]):
         yield pytest.param(name, letter, most, by_data, "sim:gfx1100", marks=[pytest.mark.ci] * (most > 1))
@@ -163,6 +170,11 @@ def samples():
 def test_an_axis_that_may_be_empty(name, letter, most, by_data, where):
     m = Picked(letter, most, by_data)
     proto = m.proto(*CASES[name, letter](m))
-    with redkiln.compile(proto, where) as program:
-        for feed in (m.feed | {"x0": pick} for pick in m.picks):
-            assert_close(program.run(feed), reference(proto, feed), 1e-5)
+    assert_right(m, proto, redkiln.compile(proto, where))
+
+
+def test_a_product_that_loads_ahead_of_a_depth_that_may_be_empty():
+    m, choose = Picked("c", 200, True), RandomConfigs(0, lambda x: getattr(x, "schedule", 0) == INTERLEAVED)
+    proto = m.proto(m.MatMul(m.fed("dc"), m.fed("cd")))
+    assert_right(m, proto, compile_with(choose, proto, "sim:gfx1030"))
+    assert any(map(choose.prefer, choose.chosen))

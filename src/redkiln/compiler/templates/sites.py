@@ -109,6 +109,7 @@ def clamped(position: Dim, extent: Dim) -> Dim:
     """A position that is never negative, held below `extent`: for work whose result is thrown away."""
     if symbolic.is_nonnegative(extent - position - 1):
         return position
+    extent = symbolic.maximum(extent, 1)  # Nothing is below 0, so such a promise would drop later masks.
     return k.index(k.values.binary("min", compute(position), compute(extent - 1)), extent)
 
 
