@@ -1,5 +1,6 @@
 """Checks a kernel against the table of ops: that it is well formed, and that its target has what it uses."""
 
+import functools
 from collections.abc import Sequence
 
 from redkiln.codegen.ir.ops import OPS
@@ -73,7 +74,7 @@ def _problem(kernel: Kernel, op: Op) -> str | None:
     if attrs.keys() != wanted.keys() or not all(isinstance(attrs[name], wanted[name]) for name in wanted):
         return f"has the attributes {op.attrs}, but takes {list(wanted)}"
     args, results = [types[x] for x in op.args], [types[x] for x in op.results]
-    if not (_fits_signature(op, args, results) and _fits_rule(op, args, results)):
+    if not (_fits_signature(op.name, tuple(args), tuple(results)) and _fits_rule(op, args, results)):
         return f"cannot make {results} of {args} with {op.attrs}: it is `{definition.signature}`"
     if "memory" in attrs and not _fits_memory(kernel, op, results or args[1:2]):
         return f"does not fit its memory, with {op.attrs}"
@@ -83,8 +84,9 @@ def _problem(kernel: Kernel, op: Op) -> str | None:
     return None
 
 
-def _fits_signature(op: Op, args: list[Type], results: list[Type]) -> bool:
-    definition, pairs = OPS[op.name], list[tuple[str, Type]]()
+@functools.lru_cache(maxsize=1 << 14)
+def _fits_signature(name: str, args: tuple[Type, ...], results: tuple[Type, ...]) -> bool:
+    definition, pairs = OPS[name], list[tuple[str, Type]]()
     for text, given in zip(definition.signature.split("->"), (args, results), strict=True):
         words = text.split()
         required = [word for word in words if word != "..." and not word.startswith("[")]
