@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import faulthandler
+import gc
 import logging
 import time
 import traceback
@@ -12,6 +13,7 @@ import numpy as np
 from differential.aliasing import run_with_state, state_of
 from differential.case import reads
 from differential.generator import generate
+from differential.truth import truth_of
 from random_configs import RandomConfigs, compile_with
 
 import redkiln
@@ -44,17 +46,21 @@ def _run(case, program):
         for feed in [*range(case.feeds), 0]:
             outputs = run_with_state(program, {x.name: x.values[feed][0] for x in inputs}, state_of(case))
             for name in case.outputs:
-                if difference := _difference(case, case.tensors[name], feed, outputs[name]):
-                    return f"wrong result\n{name} of feed {feed}: {difference}"
+                if found := difference(case, case.tensors[name], feed, outputs[name]):
+                    return f"wrong result\n{name} of feed {feed}: {found}"
     return None
 
 
-def _difference(case, tensor, feed, actual):
+def difference(case, tensor, feed, actual):
     expected = tensor.values[feed][0]
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return f"{actual.dtype}{list(actual.shape)} instead of {expected.dtype}{list(expected.shape)}"
     tolerance = 0 if tensor.exact else 2 * tensor.drift(feed) + case.epsilon * (tensor.largest(feed) + 1e-3)
     close = np.isclose(actual.astype(np.float64), expected.astype(np.float64), 0, tolerance, equal_nan=True)
+    if not tensor.exact and not close.all() and (found := truth_of(case, tensor.name, feed)):
+        truth, slack = found
+        # It settles only how numbers were rounded, not where an infinity or a NaN belongs.
+        close |= np.isfinite(expected) & (np.abs(actual - truth) <= tolerance + slack)
     if tensor.signed and expected.dtype.kind == "f":
         close &= (np.signbit(actual) == np.signbit(expected)) | (expected != 0)
     if close.all():
@@ -105,7 +111,10 @@ def examine_patiently(seed, devices, shrinking_seconds, patience):
     logging.getLogger("redkiln").setLevel(logging.ERROR)  # Random configs spill, and spikes are widened.
     faulthandler.enable()
     faulthandler.dump_traceback_later(patience + shrinking_seconds, exit=True)
+    gc.disable()  # One collection for each seed, of only its own objects, costs far less than the usual.
     try:
         return examine(seed, devices, shrinking_seconds)
     finally:
+        gc.collect()
+        gc.freeze()
         faulthandler.cancel_dump_traceback_later()
