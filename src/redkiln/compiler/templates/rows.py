@@ -15,6 +15,7 @@ from redkiln.compiler.templates.elementwise import vector_width
 from redkiln.compiler.templates.sites import Mask, Site, both, clamped, element, fold, inside
 from redkiln.compiler.templates.split_k import arrives_last
 from redkiln.compiler.templates.template import (
+    CPU_CACHED_BYTES,
     Context,
     Geometry,
     Items,
@@ -32,7 +33,6 @@ from redkiln.core.symbolic import Dim, Shape, ceildiv, product
 REGISTER_ELEMENTS = 32  # of one row, in one GPU thread
 _LONG_SUM = 1024  # terms that one accumulator adds before rounding errors call for a second level
 _LINE_BYTES = 128
-_CACHED_BYTES = 256 * 1024
 _SPLIT_LOADS = 24  # loads of one thread, which take as long as it does for blocks to meet
 _KEPT_TERMS = 1 << 16  # of one row, which stay in a CPU's second-level cache
 _SHARED_TOTALS = 4096  # of up to 8 bytes, in shared memory
@@ -125,7 +125,7 @@ class Rows(Template[RowsConfig]):
         self.side_by_side = self.across or (alternates and self.piece_bytes < _LINE_BYTES)
         # A CPU's later passes find their row in the cache, and leave memory idle.
         rows, length = self.example(self.row_count), self.example(self.chunks) * self.vector_bytes
-        is_far = _LINE_BYTES < length <= _CACHED_BYTES < rows * length
+        is_far = _LINE_BYTES < length <= CPU_CACHED_BYTES < rows * length
         self.warms_next_row = is_far and not self.target.is_gpu and not self.across and len(work.passes) > 1
 
     def configs(self) -> list[RowsConfig]:

@@ -15,6 +15,7 @@ from redkiln.core.targets import Target
 
 Config = TypeVar("Config")
 
+CPU_CACHED_BYTES = 256 * 1024  # A larger tensor is fetched ahead of its use.
 _TILE_COLUMNS = 2
 
 

@@ -24,13 +24,12 @@ from redkiln.compiler.templates.cpu.tiles import (
     transposed,
 )
 from redkiln.compiler.templates.sites import Site, clamped, element
-from redkiln.compiler.templates.template import Context, Geometry, Template, block_indices
+from redkiln.compiler.templates.template import CPU_CACHED_BYTES, Context, Geometry, Template, block_indices
 from redkiln.core import dtypes, symbolic
 from redkiln.core.symbolic import Dim, Shape, ceildiv, minimum, product
 
 _PANEL_BYTES = 32 * 1024  # of b, which should stay near the first-level cache
 _BLOCK_BYTES = 256 * 1024  # of a, and of the sums, which should stay in the second
-_CACHED_BYTES = 256 * 1024  # A larger tensor is fetched ahead of its use.
 _WIDENED_STRIPS = 4  # From here on, 8-bit weights are widened once for all the strips that use them.
 _LEAST_DEPTH = 128  # of a tile, so that loading and storing its sums is a small part of the work
 # In the units of `step_cost`:
@@ -71,7 +70,7 @@ class CpuMatmul(Template[CpuMatmulConfig]):
         )
         self.packed = contraction.packed_b(packing, (g, panels, steps, self.columns * self.group))
         results = self.example(product(self.sizes[:3])) * self.result.dtype.itemsize
-        self.is_far = results > _CACHED_BYTES
+        self.is_far = results > CPU_CACHED_BYTES
         self.warms_result = self.is_far and self.result.runs_along(2)
         self.by_columns = not self.result.runs_along(2) and self.result.runs_along(1)
         # A convolution's windows overlap, so most of what it reads is in the cache already.
@@ -161,7 +160,7 @@ class CpuMatmul(Template[CpuMatmulConfig]):
 
     def _warms_a(self, config: CpuMatmulConfig) -> bool:
         g, m, _, depth = map(self.example, self.sizes)
-        is_far = g * m * depth * self.a.dtype.itemsize > _CACHED_BYTES
+        is_far = g * m * depth * self.a.dtype.itemsize > CPU_CACHED_BYTES
         return is_far and self.reads_rows and depth > config.tile_k
 
     @k.function
