@@ -66,6 +66,26 @@ def test_an_operator_that_we_lack_is_named_once(monkeypatch, home):
         compiled(function)(x)
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_bytes_are_interpolated_by_pytorch_and_floats_by_us(mode, monkeypatch):
+    resize, image = (
+        nn.Upsample(scale_factor=1.7, mode=mode),
+        torch.randint(256, (1, 3, 17, 23), dtype=torch.uint8),
+    )
+
+    def function(x):
+        return resize(x) // 2, functional.interpolate(x, (x.shape[2] - 3, 9), mode=mode, align_corners=True)
+
+    monkeypatch.setattr(backend, "_named", set())
+    run = compiled(function, dynamic=True, strict=False)
+    with pytest.warns(UserWarning, match=f"upsample_{mode}2d"):
+        for x in image, image[..., 2:, 1:].clone():
+            torch.testing.assert_close(run(x), function(x), rtol=0, atol=0)
+    with pytest.raises(redkiln.errors.UnsupportedError, match=f"upsample_{mode}2d"):
+        redkiln.compile(torch.export.export(resize, (image,)))
+    agree(resize, image / 255)
+
+
 @torch.no_grad()
 def test_kernels_read_weights_early_as_they_do_constants(monkeypatch):
     """The simulator fails a kernel that touches anything else before the previous one has ended."""

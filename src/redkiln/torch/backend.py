@@ -67,7 +67,8 @@ def _compile_function(options: BackendOptions, graph: fx.GraphModule, examples: 
     )
     # With oneDNN an LSTM stays one opaque operator. Without, PyTorch takes it apart as it does a GRU.
     has_lstm = any(node.target is torch.lstm for node in graph.graph.nodes)
-    with torch.backends.mkldnn.flags(False, None, None, None) if has_lstm else contextlib.nullcontext():
+    kernels = torch.backends.mkldnn.flags(False, None, None, None) if has_lstm else contextlib.nullcontext()
+    with kernels, decompositions.bytes_kept_whole():
         compiled = trace(graph, examples)
     return for_any_sharing(compiled, graph, examples, written, functools.partial(_compile_function, options))
 

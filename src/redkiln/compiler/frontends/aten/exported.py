@@ -25,7 +25,8 @@ def read(program: Any) -> Any:
         raise ModelError(
             f"a {type(program).__name__} is not a model. Give what torch.export.export returns, or use {_REMEDY}."
         )
-    program = program.run_decompositions(dict(decompositions.table()))
+    with decompositions.bytes_kept_whole():
+        program = program.run_decompositions(dict(decompositions.table()))
     if changed := [
         x.target for x in program.graph_signature.output_specs if x.kind != OutputKind.USER_OUTPUT
     ]:
