@@ -132,3 +132,15 @@ back = jnp.from_dlpack((tensor * 2).T.contiguous())
 print(back.device.platform, *np.asarray(back + 1).ravel())
 """
     assert run(program, device) == ["redkiln", "1.0", "7.0", "3.0", "9.0", "5.0", "11.0"]
+
+
+def test_a_gpus_tensor_in_jaxs_first_call_is_refused_with_the_remedy():
+    program = """
+class Tensor:
+    __dlpack__, __dlpack_device__ = None, lambda self: (10, 0)
+try:
+    jnp.from_dlpack(Tensor())
+except RuntimeError as error:
+    print(error)
+"""
+    assert "jax.devices()." in run(program, "cpu")
