@@ -7,6 +7,7 @@ import pytest
 
 from redkiln.compiler.planner import Planner
 
+FILTERS, PLACES = np.cos(np.arange(36, dtype=np.float32)).reshape(4, 1, 3, 3), np.arange(50) * 7 % 29 - 2
 OPERATIONS = {
     "broadcasting": lambda x: jnp.tanh(x) * x[0] + 2,
     "statistics": lambda x: (x.mean(0), x.var(), x.argmax(1), jax.nn.softmax(x)),
@@ -15,6 +16,17 @@ OPERATIONS = {
     "making": lambda x: (jnp.zeros(x.shape), jnp.arange(x.size), jnp.tril(x)),
     "indexing": lambda x: (jnp.take(x, np.array([0, 99, -1]), 0), jax.lax.dynamic_slice(x, (2, 99), (2, 3))),
     "complex": lambda x: abs((x + 1j) * x.T.T),
+    "convolution": lambda x: jax.lax.conv(x[None, None], FILTERS, (1, 1), "SAME"),
+    "transposed convolution": lambda x: jax.lax.conv_transpose(x[None, ..., None], FILTERS.T, (2, 2), "SAME"),
+    "pooling": lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, (2, 3), (2, 3), "VALID"),
+    "running totals": lambda x: (jnp.cumsum(x, 0), jax.lax.cummax(x, 1, reverse=True), jnp.cumsum(x > 0)),
+    "scatters": lambda x: (
+        x.at[2].set(1.0),
+        x.at[PLACES[: 2 * len(x)]].max(x[0]),
+        x.at[PLACES].apply(jnp.sin),
+    ),
+    "sorting": lambda x: (jnp.sort(x), jnp.argsort(x > 0, 0, descending=True), jax.lax.top_k(x, 3)),
+    "transforms": lambda x: (jnp.fft.fft(x, 12), jnp.fft.irfft(jnp.fft.rfft(x, 10))),
 }
 
 
@@ -39,7 +51,7 @@ def compare(operation, shape, place):
 def test_a_new_shape_compiles_nothing(name, devices, plans):
     compare(OPERATIONS[name], (11, 23), devices[0])
     first = len(plans)
-    for shape in (13, 17), (20, 37):
+    for shape in (13, 17), (21, 37):
         compare(OPERATIONS[name], shape, devices[0])
     assert len(plans) == first > 0
 
@@ -47,6 +59,14 @@ def test_a_new_shape_compiles_nothing(name, devices, plans):
 def test_shapes_that_need_another_plan_get_one(place):
     for shape in (5, 7), (6, 6), (1, 4), (0, 3), (3, 300):
         compare(lambda x: (x.T * 3).sum(1), shape, place)
+
+
+@pytest.mark.parametrize(
+    "name", ["convolution", "pooling", "running totals", "scatters", "sorting", "transforms"]
+)
+def test_sizes_that_equal_a_window_or_each_other_are_right(name, place):
+    for shape in (3, 4), (6, 6), (12, 10), (14, 9):
+        compare(OPERATIONS[name], shape, place)
 
 
 def test_large_arrays_of_whole_vectors_share_a_plan_too(place, plans):

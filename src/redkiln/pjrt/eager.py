@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive, primitives
 
 from redkiln.compiler.frontends.stablehlo.families import Family, family_of
 from redkiln.compiler.frontends.stablehlo.reading import Module
@@ -24,7 +25,8 @@ _programs: weakref.WeakValueDictionary[tuple[Device, str], Program] = weakref.We
 @functools.cache
 def _library_names() -> set[str]:
     spaces = jax.numpy, jax.numpy.linalg, jax.lax, jax.nn, jax.random
-    return {"add_any", *(name for space in spaces for name in dir(space))}
+    own = (x.name for x in (*vars(primitives).values(), *vars(jax.lax).values()) if isinstance(x, Primitive))
+    return {*own, *(name for space in spaces for name in dir(space))}
 
 
 def eager_model(module: Module) -> "FamilyModel | None":

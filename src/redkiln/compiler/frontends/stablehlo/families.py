@@ -15,6 +15,7 @@ import numpy as np
 
 from redkiln.compiler.frontends.stablehlo.ops.arithmetic import PLAIN
 from redkiln.compiler.frontends.stablehlo.ops.reductions import combiner_of, extreme_of
+from redkiln.compiler.frontends.stablehlo.ops.windows import running_axis
 from redkiln.compiler.frontends.stablehlo.reading import Module
 from redkiln.compiler.frontends.stablehlo.syntax import HloType, Operation, Region
 from redkiln.core import dtypes
@@ -22,10 +23,10 @@ from redkiln.core import dtypes
 # The ops whose handlers take open sizes.
 _GENERAL = {
     *PLAIN, "bitcast_convert", "broadcast_in_dim", "cbrt", "clamp", "compare", "complex", "composite",
-    "concatenate", "constant", "convert", "count_leading_zeros", "dot_general", "dynamic_slice",
-    "dynamic_update_slice", "func.call", "gather", "imag", "iota", "is_finite", "log2", "pad", "popcnt", "real",
-    "reduce", "reshape", "reverse", "round_nearest_afz", "select", "shift_right_arithmetic", "shift_right_logical",
-    "sign", "slice", "tan", "transpose",
+    "concatenate", "constant", "convert", "convolution", "count_leading_zeros", "dot_general", "dynamic_slice",
+    "dynamic_update_slice", "fft", "func.call", "gather", "imag", "iota", "is_finite", "log2", "pad", "popcnt",
+    "real", "reduce", "reshape", "reverse", "round_nearest_afz", "scatter", "select", "shift_right_arithmetic",
+    "shift_right_logical", "sign", "slice", "sort", "tan", "transpose",
 }  # fmt: skip
 _SIZE_ATTRS = "slice_sizes", "start_indices", "limit_indices", "edge_padding_low", "edge_padding_high"
 _MOST_OPS = 400
@@ -55,9 +56,20 @@ def _is_general(op: Operation) -> bool:
         return bool(
             combiner_of(op.regions[0]) or (extreme_of(op.regions[0]) and len(op.attrs["dimensions"]) == 1)
         )
-    return (op.name in _GENERAL or op.name.startswith("chlo.")) and "top_k" not in op.attrs.get(
-        "name", op.name
-    )
+    if op.name == "reduce_window":
+        return bool(combiner_of(op.regions[0]))
+    return op.name in _GENERAL or op.name.startswith("chlo.")
+
+
+def _kept_sizes(op: Operation) -> Sequence[int]:
+    """Those that shape its kernels, and so stay numbers."""
+    if op.name == "convolution":
+        return op.operand_types[1].shape
+    if op.name == "fft":
+        return [
+            n for kind in (*op.operand_types, *op.types) for n in kind.shape[-len(op.attrs["fft_length"]) :]
+        ]
+    return ()
 
 
 def family_of(module: Module) -> "Family | None":
@@ -72,18 +84,20 @@ def family_of(module: Module) -> "Family | None":
     shapes = {kind.shape for kind in kinds}
     if any(len(shape) > _MOST_AXES or not all(0 <= n <= _LARGEST for n in shape) for shape in shapes):
         return None
-    return Family({name: module.function(name) for name in names}, shapes)
+    kept = {size for op in operations for size in _kept_sizes(op)}
+    return Family({name: module.function(name) for name in names}, shapes, kept)
 
 
 class Family:
     """`sizes` are this module's, in the order of their symbols. Each is its `unit` times an open size."""
 
-    def __init__(self, functions: dict[str, Region], shapes: set[tuple[int, ...]]) -> None:
+    def __init__(self, functions: dict[str, Region], shapes: set[tuple[int, ...]], kept: set[int]) -> None:
+        self._kept = kept | {0, 1}  # Those two change what broadcasts.
         self._functions, self._is_large = functions, max(map(math.prod, shapes), default=0) >= _LARGE
         # A constant that stands for a size: the divisor of a mean, or the last index of an axis.
         parts = (part for x in shapes for n in range(len(x)) for part in itertools.combinations(x, n + 1))
         counts = {count - less for count in map(math.prod, parts) for less in (0, 1)}
-        self._counts = {count for count in counts if _LEAST_COUNT <= count <= _LARGEST}
+        self._counts = {count for count in counts if _LEAST_COUNT <= count <= _LARGEST} - kept
         numbers: dict[int, int] = {}
 
         def symbol(size: int) -> str:
@@ -96,18 +110,23 @@ class Family:
         )
 
     def unit(self, size: int) -> int:
-        return _VECTOR if self._is_large and size > _VECTOR and size % _VECTOR == 0 else 1
+        is_whole = size > _VECTOR and size % _VECTOR == 0
+        return _VECTOR if self._is_large and is_whole and size not in self._kept else 1
 
     def functions(self, symbol: Callable[[int], Any]) -> dict[str, Region]:
-        """With `symbol(size)` for each size. 0 and 1 stay, since they change what broadcasts."""
+        """With `symbol(size)` for each size that is not kept."""
 
         def extents(sizes: Sequence[int]) -> tuple[Any, ...]:
-            return tuple(symbol(size) if 1 < size <= _LARGEST else size for size in sizes)
+            return tuple(
+                symbol(size) if 0 <= size <= _LARGEST and size not in self._kept else size for size in sizes
+            )
 
         def types(kinds: Sequence[HloType]) -> tuple[HloType, ...]:
             return tuple(kind._replace(shape=extents(kind.shape)) for kind in kinds)
 
         def attrs(op: Operation) -> dict[str, Any]:
+            if op.name == "reduce_window" and (running := running_axis(op)):
+                return {"running": running}  # Its window and its padding follow from a size.
             if op.name != "constant":
                 return {name: extents(x) if name in _SIZE_ATTRS else x for name, x in op.attrs.items()}
             value, kind = op.attrs["value"], op.types[0]

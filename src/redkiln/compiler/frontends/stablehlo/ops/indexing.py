@@ -1,6 +1,5 @@
 """Reading and writing at computed positions. A read is clamped; a write that does not fit is dropped."""
 
-import math
 from collections.abc import Sequence
 
 from redkiln.compiler.frontends.stablehlo.ops.reductions import combiner_of
@@ -127,7 +126,7 @@ def scatter(
     lead, spread = [updates[0].shape[axis] for axis in batch], iter(update_window_dims)
     single = (*inserted_window_dims, *input_batching_dims)
     sizes = tuple(1 if axis in single else updates[0].shape[next(spread)] for axis in range(len(call.shape)))
-    windows = graph.env.example(product(lead))
+    windows = product(lead)
     rows = [b.reshape(b.transpose(u, (*batch, *update_window_dims)), (windows, *sizes)) for u in updates]
     paired = input_batching_dims, scatter_indices_batching_dims
     given = _starts(
@@ -139,7 +138,7 @@ def scatter(
         if axis in scattered_dims_to_operand_dims:
             fits = ew.AND(fits, ew.AND(b.less_equal(0, start), b.less_equal(start, extent - size)))
         starts.append(_clamped(start, extent - size))
-    is_one_each = windows > 1 and windows == math.prod(call.shape[axis] for axis in input_batching_dims)
+    is_one_each = windows != 1 and windows == product([call.shape[axis] for axis in input_batching_dims])
     # What only changes a small part of a carried or donated tensor must not pass over all of it.
     is_small_part = targets[0].op in (INPUT, UPDATE) and pays_in_place(targets[0], 2 * product(rows[0].shape))
     if is_one_each and not is_small_part:
@@ -148,7 +147,7 @@ def scatter(
             call, targets, rows, starts, fits, dict(zip(input_batching_dims, own, strict=True)), lead
         )
     unique = unique_indices or is_one_each
-    at_once = windows > 1 and call.shape and _all_at_once(call, targets, rows, starts, fits, unique)
+    at_once = windows != 1 and call.shape and _all_at_once(call, targets, rows, starts, fits, unique)
     return at_once or _in_turn(call, targets, rows, starts, fits)
 
 

@@ -17,10 +17,11 @@ from redkiln.compiler.frontends.stablehlo.ops.reductions import (
     with_initial,
 )
 from redkiln.compiler.frontends.stablehlo.scope import HloCall, Ints, operation
+from redkiln.compiler.frontends.stablehlo.syntax import Operation
 from redkiln.compiler.graph import Node, limits, positions
 from redkiln.compiler.graph import build as b
 from redkiln.compiler.graph.ops import elementwise as ew
-from redkiln.compiler.graph.ops.reductions import Combiner, identity
+from redkiln.compiler.graph.ops.reductions import identity
 from redkiln.compiler.graph.ops.views import SLICE, with_extent
 from redkiln.core import dtypes
 from redkiln.core.window import Window
@@ -34,11 +35,12 @@ _FEW_WINDOWS = 32
 def reduce_window(
     call: HloCall,
     *operands: Node,
-    window_dimensions: Ints,
+    window_dimensions: Ints = (),
     window_strides: Ints = (),
     base_dilations: Ints = (),
     window_dilations: Ints = (),
     padding: np.ndarray | None = None,
+    running: tuple[int, bool] | None = None,
 ) -> list[Node]:
     (values, initial), region = operands_of(call, operands), call.op.regions[0]
     if 0 in call.shape or 0 in values[0].shape:
@@ -53,20 +55,28 @@ def reduce_window(
         padded = [b.pad(x, window.low, window.high, 0, gaps) for x in marked]
         first = [b.broadcast_to(x, call.shape) for x in (*initial, call.graph.constant(True))]
         return _slide(_skipping(combining(call, region)), padded, window, call.shape, first)[:-1]
+    if running := running or running_axis(call.op):
+        return [
+            with_initial(positions.scan(values[0], running[0], combiner, running[1]), initial[0], combiner)
+        ]
     x = b.pad(values[0], (0,) * rank, (0,) * rank, identity(combiner, values[0].dtype), gaps)
-    return [with_initial(_running(x, combiner, window) or pool(x, combiner, window), initial[0], combiner)]
+    return [with_initial(pool(x, combiner, window), initial[0], combiner)]
 
 
-def _running(x: Node, combiner: Combiner, window: Window) -> Node | None:
-    """JAX spells cumsum and its kin as a window as long as the axis."""
-    if x.dtype == dtypes.BOOL:
+def running_axis(op: Operation) -> tuple[int, bool] | None:
+    """JAX spells cumsum and its kin as a window as long as the axis. With the axis comes whether it runs back."""
+    kind, attrs = op.operand_types[0], op.attrs
+    steps = (
+        n for name in ("window_strides", "base_dilations", "window_dilations") for n in attrs.get(name, ())
+    )
+    if kind.dtype == dtypes.BOOL or any(n != 1 for n in steps):
         return None
-    for axis, extent in enumerate(x.shape):
-        sizes, reach = with_extent((1,) * x.rank, axis, extent), with_extent((0,) * x.rank, axis, extent - 1)
-        if window == Window.of(sizes, low=reach):
-            return positions.scan(x, axis, combiner)
-        if window == Window.of(sizes, high=reach):
-            return positions.scan(x, axis, combiner, reverse=True)
+    rank = len(kind.shape)
+    window = Window.of(attrs["window_dimensions"], (), (), *padding_of(attrs.get("padding"), rank))
+    for axis, extent in enumerate(kind.shape):
+        sizes, reach = with_extent((1,) * rank, axis, extent), with_extent((0,) * rank, axis, extent - 1)
+        if window in (Window.of(sizes, low=reach), Window.of(sizes, high=reach)):
+            return axis, window.low != reach
     return None
 
 
