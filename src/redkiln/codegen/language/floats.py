@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from redkiln.codegen.language.builder import current
-from redkiln.codegen.language.values import Operand, Value, unify, where
+from redkiln.codegen.language.values import Operand, Value, constant, unify, where
 from redkiln.core.dtypes import F32, F64, FLOATS, I32, I64, DType
 
 
@@ -69,6 +69,13 @@ def scale(x: Value, exponent: Value) -> Value:
     """x * 2**exponent, in two steps so that the result may be denormal or infinite."""
     half = exponent >> 1
     return x * power_of_two(half, x.dtype) * power_of_two(exponent - half, x.dtype)
+
+
+def scale_down(x: Value, exponent: int) -> Value:
+    """x * 2**-exponent, for x >= 0. An addition rounds a denormal result, and no arithmetic meets it."""
+    least, factor = 2.0 ** (1 - FORMATS[x.dtype].bias), 2.0**-exponent
+    before, after = (where(x < least / factor, constant(n, x.dtype), 0) for n in (least / factor, least))
+    return (bits((x + before) * factor) - bits(after)).bitcast(x.dtype)
 
 
 def decompose(x: Value) -> tuple[Value, Value]:

@@ -22,6 +22,7 @@ from redkiln.codegen.language.floats import (
     polynomial,
     power_of_two,
     scale,
+    scale_down,
     unpack,
 )
 from redkiln.codegen.language.tracing import function
@@ -168,9 +169,13 @@ def sigmoid(x: Operand, fast: bool = False) -> Value:
     (x,) = floats(x)
     if fast and x.dtype == F32:
         return reciprocal(1 + exp2(x * -LOG2_E, fast), fast)
-    small = exp(-abs(x))
-    above, below = where(x < 0, small, 1), 1 + small
-    return divide(above, below, fast=True)
+    if current().target.is_gpu:
+        small = exp(-abs(x))
+        return divide(where(x < 0, small, 1), 1 + small, fast=True)
+    # A CPU multiplies and divides denormals slowly, so all is scaled up until the end.
+    n, r = _split_by_ln2(-clamp(abs(x), None, -_exponent_range(x)[0] * LN2))
+    raised = (1 + _small_expm1(r)) * power_of_two(n + 64, x.dtype)
+    return scale_down(where(x < 0, raised, 2.0**64) / fma(raised, 2.0**-64, 1), 64)
 
 
 def tanh(x: Operand, fast: bool = False) -> Value:
