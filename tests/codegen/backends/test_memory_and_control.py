@@ -9,7 +9,7 @@ from redkiln.core.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, U32, U6
 @pytest.mark.parametrize("dtype", [BOOL, I8, F16, F32, F64], ids=str)
 def test_masked_accesses_of_any_width_and_alignment(machine, dtype, small):
     rng, lanes = np.random.default_rng(0), machine.threads
-    shapes = [(1, 0), (3, 1), (8, 0), (8, 2), (19, 0)]
+    shapes = [(1, 0), (3, 1), (8, 0), (8, 2), (19, 0), (32, 0)]
     cases = [(width, start, kind) for width, start in shapes for kind in ("none", "one", "each")]
     x, masks = rng.integers(1, 100, (2, lanes, 32)).astype(dtype), rng.random((2, lanes, 32)) < 0.6
     masks[:, 0, 0] = True, False

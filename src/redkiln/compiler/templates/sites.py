@@ -29,6 +29,7 @@ class Site:
     index: Shape
     width: int = 1
     mask: Mask = True
+    used: int | None = None  # The mask is known to be false from this element on.
 
     def at(self, index: Shape) -> "Site":
         return replace(self, index=tuple(index))
@@ -37,7 +38,9 @@ class Site:
         return self if condition is True else replace(self, mask=both(self.mask, condition))
 
     def within(self, position: Dim, extent: Dim) -> "Site":
-        return self.where(inside(position, extent, self.width))
+        site = self.where(inside(position, extent, self.width))
+        left = extent - position + element(self.width)
+        return replace(site, used=left) if isinstance(left, int) and 0 < left < self.width else site
 
 
 def both(a: Mask, b: Mask) -> Mask:
@@ -232,8 +235,10 @@ def merge_into(
 
 def write(array: k.Array, offset: Dim, value: k.Value, site: Site) -> None:
     value = k.splat(value.to(array.dtype), site.width)
-    if (start := _wide_start(offset, site)) is not None:
-        array.store(start, value, site.mask)
-    else:
+    if (start := _wide_start(offset, site)) is None:
         for part, (position, mask) in zip(value, _elements(offset, site), strict=True):
             array.store(position, part, mask)
+    elif site.used and _by_element(site.mask) and not k.target().masked_stores:
+        array.store(start, value[: site.used], k.as_value(site.mask)[: site.used])
+    else:
+        array.store(start, value, site.mask)

@@ -135,7 +135,7 @@ CHIPS = [
     _nvidia(120, 84, 99),
     _nvidia(121, 48, 99),
     _cpu("x86-64-v2", 16, 16, half_conversions=False),
-    _cpu("x86-64-v3", 32, 16),
-    _cpu("x86-64-v4", 64, 32),
+    _cpu("x86-64-v3", 32, 16, masked_load_bytes=4),
+    _cpu("x86-64-v4", 64, 32, masked_load_bytes=1, masked_stores=True),
     _cpu("aarch64", 16, 32),
 ]  # fmt: skip

@@ -65,6 +65,8 @@ class Target:
     chiplets: int = 1  # Each has its own L2, and blocks are dealt to them in turn.
     channel_period: int = 0  # Rows that lie a multiple of these bytes apart queue for a few cache channels.
     half_conversions: bool = True  # instructions between fp16 and fp32
+    masked_load_bytes: int = 0  # the narrowest element that a CPU loads under a mask; 0 if none
+    masked_stores: bool = False  # They are quick. AVX2 has some, but AMD's take 40 micro-operations.
     ptx_version: int = 0  # ten times the version of PTX to write
     isa: AmdIsa = AmdIsa()  # noqa: RUF009  It is immutable.
     rates: Rates | None = None  # Without them, cost models use constants fitted to our own timings.

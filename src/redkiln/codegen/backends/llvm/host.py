@@ -15,6 +15,7 @@ from redkiln.errors import CompileError
 from redkiln.plan.model import VNNI_SUFFIX
 from redkiln.system import native
 
+_PAGE_BYTES = 4096  # the least of any system
 _PLACE = "ptr noalias align 64 %shared, ptr noalias readonly %grid, i32 %block0, i32 %block1, i32 %block2"
 
 
@@ -134,16 +135,51 @@ class Host(Dialect):
             return super().load(access)
         pointer, kind = self.pointer(access), type_name(access.element, access.width)
         if mask.width > 1:
-            operands = f"ptr align {access.align} {pointer.name}", mask, f"{kind} zeroinitializer"
-            return w.call(access.element, access.width, "masked.load", *operands)
+            return self._load_some(access, pointer, mask)
         self._zero_bytes = max(self._zero_bytes, access.size)
         pointer = w.select(mask, pointer, Value("ptr", 1, "@zeros$"))
         return w.value(access.element, access.width, f"load {kind}, {pointer}, align {access.align}")
 
+    def _load_some(self, access: Access, pointer: Value, mask: Value) -> Value:
+        w, zero = self.writer, Value(access.element, access.width, "zeroinitializer")
+
+        def masked() -> Value:
+            return w.call(*zero[:2], "masked.load", f"ptr align {access.align} {pointer.name}", mask, zero)
+
+        def whole() -> Value:
+            """Volatile, so that LLVM concludes nothing from the elements that lie outside the array."""
+            return w.select(mask, w.value(*zero[:2], f"load volatile {zero.type}, {pointer}, align 1"), zero)
+
+        if access.itemsize >= self.target.masked_load_bytes > 0:
+            return masked()
+        # LLVM would branch for each element. But a page that holds one of them can be read anywhere.
+        place = w.binary("and", w.cast("ptrtoint", pointer, "i64"), _PAGE_BYTES - 1)
+        is_in_one_page = w.compare("icmp sle", place, _PAGE_BYTES - access.size)
+        loaded = w.when(self._holds(mask, "or"), lambda: w.when(is_in_one_page, whole, masked))
+        assert loaded is not None
+        return loaded
+
+    def _holds(self, mask: Value, combiner: str) -> Value:
+        return self.writer.call("i1", 1, f"vector.reduce.{combiner}", mask)
+
     def store(self, access: Access, value: Value) -> None:
-        access = self._anywhere(access)
-        if access.mask is None or access.mask.width == 1:
-            super().store(access, value)
-        else:
-            pointer = f"ptr align {access.align} {self.pointer(access).name}"
-            self.writer.call_void("masked.store", value, pointer, access.mask)
+        w, mask, access = self.writer, access.mask, self._anywhere(access)
+        if mask is None or mask.width == 1:
+            return super().store(access, value)
+
+        def masked() -> None:
+            w.call_void("masked.store", value, f"ptr align {access.align} {self.pointer(access).name}", mask)
+
+        def halves() -> None:
+            for piece, part in self.store_pieces(access._replace(mask=None), value, access.size // 2):
+                start = piece.offset - access.offset
+                self.store(piece._replace(mask=w.extract(mask, range(start, start + piece.width))), part)
+
+        if self.target.masked_stores:
+            return masked()
+        some = halves if mask.width > 8 else masked
+        w.when(
+            self._holds(mask, "and"),
+            lambda: self.store(access._replace(mask=None), value),
+            lambda: w.when(self._holds(mask, "or"), some),
+        )

@@ -47,6 +47,7 @@ def i32(number: int) -> Value:
 
 
 TRUE, FALSE = Value("i1", 1, "true"), Value("i1", 1, "false")
+Action = Callable[[], Value | None]
 
 
 class Writer:
@@ -158,20 +159,21 @@ class Writer:
         )
         return self._shuffle(a, b, [*range(halves[0].width), *range(width, width + halves[1].width)])
 
-    def when(self, mask: Value | None, action: Callable[[], Value | None]) -> Value | None:
-        """Branch around `action` unless `mask` holds. Its result, if it has one, is zero otherwise."""
+    def when(self, mask: Value | None, action: Action, otherwise: Action = lambda: None) -> Value | None:
+        """Branch to `action` if `mask` holds. If that has a result and `otherwise` has none, it is zero."""
         if mask is None:
             return action()
-        before, inside, after = self.block, self.fresh("masked"), self.fresh("merge")
-        self.do(f"br {mask}, label %{inside}, label %{after}")
-        self.start_block(inside)
-        result, last = action(), self.block
-        self.do(f"br label %{after}")
+        *arms, after = map(self.fresh, ("masked", "otherwise", "merge"))
+        self.do(f"br {mask}, label %{arms[0]}, label %{arms[1]}")
+        results, sources = [], []
+        for label, work in zip(arms, (action, otherwise), strict=True):
+            self.start_block(label)
+            results.append(result := work())
+            sources.append(f"[{result.name if result else 'zeroinitializer'}, %{self.block}]")
+            self.do(f"br label %{after}")
         self.start_block(after)
-        if result is None:
-            return None
-        sources = f"[{result.name}, %{last}], [zeroinitializer, %{before}]"
-        return self.value(result.element, result.width, f"phi {result.type} {sources}")
+        first = results[0]
+        return first and self.value(first.element, first.width, f"phi {first.type} {', '.join(sources)}")
 
 
 def _like(a: Value, b: Value | float) -> Value:
