@@ -90,7 +90,7 @@ def model_of(line):
 
 def best(run):
     times = []
-    while len(times) < 3 or (len(times) < 12 and sum(times) < 0.03):
+    while len(times) < 3 or sum(times) < 0.1:  # A shared cache can slow a few runs several times.
         start = time.process_time()
         run()
         times.append(time.process_time() - start)

@@ -25,7 +25,7 @@ from redkiln.compiler.lowering.budgets import LOAD, Use, is_free
 from redkiln.compiler.lowering.groups import Group, is_inline, is_read_in_place
 from redkiln.compiler.lowering.layout import Layouts
 from redkiln.core import dtypes
-from redkiln.core.symbolic import Shape
+from redkiln.core.symbolic import Shape, product
 from redkiln.core.targets import Target
 
 # These bound the size of a kernel, and the depth of recursion.
@@ -35,6 +35,7 @@ _DEEPEST = 48
 _MOST_OPERAND_COST, _MOST_DELIVERIES = 900, 64
 _FEW_RESHAPES = 2  # in a chain, which is then too short to be worth measuring
 _MOST_INLINE_PARTS = 8  # of a concat, each of which costs its readers a masked load
+_LONG_RUN = 512  # elements, which two kernels copy sooner than one that masks its loads
 
 
 class _Cost(NamedTuple):
@@ -254,7 +255,9 @@ class Fusion:
         is_needed_in_memory = concat in self._outputs or self._uses[concat] <= Use.MANY_TIMES
         saves_a_copy = is_needed_in_memory and any(part in self.group_of for part in concat.inputs)
         # An output needs a copy in any case, and on the CPU a kernel for each part costs next to nothing.
-        is_cpu_output = concat in self._outputs and not self._target.is_gpu and len(concat.inputs) > 2
+        run = concat.graph.env.example(product(concat.shape[concat.attrs["axis"] :]))
+        is_cpu_output = concat in self._outputs and not self._target.is_gpu
+        is_cpu_output &= len(concat.inputs) > 2 or run >= _LONG_RUN
         return saves_a_copy or is_cpu_output or len(concat.inputs) > _MOST_INLINE_PARTS
 
     def _is_delivered(self, node: Node) -> bool:

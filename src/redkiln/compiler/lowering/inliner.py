@@ -63,6 +63,14 @@ class Inliner:
             self._derived.clear()
         self._bound[node] = value
 
+    def unbind(self, node: Node) -> None:
+        del self._bound[node]
+        self._derived.clear()
+
+    def hold(self, node: Node, site: Site) -> None:
+        """Compute a row's value now, so that no loop over the row computes it again."""
+        self._derived[node] = self.at(node, site)
+
     def storage(self, node: Node) -> Storage | None:
         """The strides with which the kernel reads `node`, if it does."""
         if node.op is CONSTANT:
@@ -157,7 +165,7 @@ class Inliner:
         mask = site.mask if isinstance(site.mask, bool) else f"%{site.mask.id}"
         key, before = (node, site.index, site.width, mask), self._bound_reads
         value = self._known.get(key)
-        if value is None and (value := self._derived.get(key)) is not None:
+        if value is None and (value := self._derived.get(node, self._derived.get(key))) is not None:
             self._bound_reads += 1
         if value is None or not value.scope.is_open:
             value = self._compute(node, site)

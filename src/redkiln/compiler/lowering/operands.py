@@ -129,6 +129,7 @@ class Epilogue(Result):
     def store(self, site: Site, value: k.Value) -> None:
         self.inliner.bind(self.group.anchor, value)
         self.write(site)
+        self.inliner.unbind(self.group.anchor)  # An inline anchor is computed anew at the next site.
 
     def write(self, site: Site, wanted: Mask = True) -> None:
         sites = [site.at(self.index_of(node, site.index)) for _, node, _ in self.stores]
@@ -222,7 +223,10 @@ class Reductions(RowWork):
             self.inliner.bind(node, total)
 
     def store_rows(self, site: Site, wanted: Mask) -> None:
-        self.rows.write(site.at(self.locate(site.index)), wanted)
+        site = site.at(self.locate(site.index))
+        self.rows.write(site, wanted)
+        for node in (x.inputs[0] for x in self.rows.group.members if x.op is BROADCAST):
+            self.inliner.hold(node, site.at(self.rows.index_of(node, site.index)))
 
     def store_elements(self, site: Site, wanted: Mask) -> None:
         self.elements.write(site.at(self.locate(site.index)), wanted)

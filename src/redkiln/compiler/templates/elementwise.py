@@ -18,6 +18,8 @@ from redkiln.core import symbolic
 from redkiln.core.symbolic import Applied, Dim, Shape, ceildiv, product
 from redkiln.core.symbolic.expr import terms_of
 
+_MANY_ROWS = 32  # Whole ones can be shared evenly among a CPU's threads.
+
 
 def vector_width(context: Context, extent: Dim, itemsize: int, registers: int = 1) -> int:
     """For vectors along `extent`. Only a CPU can mask the elements of a last, partial one cheaply."""
@@ -40,6 +42,8 @@ class _Vectors:
     width: int
     step: int  # elements of a vector that are used
     period: int = 0  # If set, each so many elements of the last axis are a row of their own.
+    # If set, so many vectors after a row's first are a loop, and the others are unrolled.
+    interior: int | None = None
 
     @property
     def length(self) -> Dim:
@@ -74,7 +78,11 @@ class _Vectors:
         return site.within(element(self.width), self.step) if self.step < self.width else site
 
     def offsets(self, tensor: Indexed) -> list[Dim]:
-        return tensor.offsets(self.index(*map(symbolic.index_var, ("row", "column"), self.counts)))
+        """Those of the interior, if there is one."""
+        row, column = map(
+            symbolic.index_var, ("row", "column"), (self.counts[0], self.interior or self.counts[1])
+        )
+        return tensor.offsets(self.index(row, column + bool(self.interior)))
 
     def follow(self, *tensors: Indexed) -> bool:
         """Whether each vector is one run in memory, or one element."""
@@ -95,7 +103,7 @@ class ElementwiseTemplate(Itemwise):
         self.source, self.result = source, result
         self.vectors = self._merged(sorted(order, key=lambda axis: result.shape[axis] != 1))
         if not self.target.is_gpu:
-            self.vectors = self._widened(self._by_periods(self.vectors))
+            self.vectors = self._peeled(self._widened(self._by_periods(self.vectors)))
         order, cut = self.vectors.order, self.vectors.cut
         transposes = cut > 0 and source.runs_along(order[-2]) and not self.vectors.follow(source)
         rows, columns = self.vectors.counts
@@ -106,7 +114,8 @@ class ElementwiseTemplate(Itemwise):
         self.lines = self.vectors.extents[cut - 1] if is_short else None
         if self.lines is not None:
             rows, columns = product(self.vectors.extents[: cut - 1]), self.lines
-        self.items = Items(context, rows, columns, in_tiles=transposes)
+        columns, cost = (columns, 1) if self.vectors.interior is None else (1, self.example(columns))
+        self.items = Items(context, rows, columns, cost, in_tiles=transposes)
 
     def _merged(self, order: Sequence[int]) -> _Vectors:
         """As many inner axes as possible become one, so that short or odd ones still fill whole vectors."""
@@ -148,13 +157,32 @@ class ElementwiseTemplate(Itemwise):
         wider = replace(vectors, width=width, step=width)
         return wider if wider.follow(self.source, self.result) else vectors
 
+    def _peeled(self, vectors: _Vectors) -> _Vectors:
+        """Away from a row's ends, a border's arithmetic and masks simplify away. Those of bytes cost the most."""
+        length, itemsize = vectors.length, max(self.source.dtype.itemsize, self.result.dtype.itemsize)
+        if not isinstance(length, int) or self.example(vectors.counts[0]) < _MANY_ROWS:
+            return vectors
+        width = vector_width(self.context, length, 4, registers=max(4 // itemsize, 1))
+        peeled = replace(vectors, width=width, step=width, interior=max(length // width - 2, 0))
+        is_ragged = length % width and not peeled.interior and not self.target.masked_stores
+        pays = length > width and (itemsize < 4 or is_ragged or not vectors.follow(self.source))
+        return peeled if pays and peeled.follow(self.source, self.result) else vectors
+
     @k.function
     def _work(self, row: Dim, column: Dim) -> None:
-        site = (
-            self.vectors.site(row, column)
-            if self.lines is None
-            else self.vectors.site(row * self.lines + column, 0)
-        )
+        vectors, interior = self.vectors, self.vectors.interior
+        if interior is not None:
+            self._visit(vectors.site(row, 0))
+            for inner in k.steps(interior):
+                self._visit(vectors.site(row, 1 + inner))
+            for last in k.unroll(1 + interior, self.example(vectors.counts[1])):
+                self._visit(vectors.site(row, last))
+        elif self.lines is None:
+            self._visit(vectors.site(row, column))
+        else:
+            self._visit(vectors.site(row * self.lines + column, 0))
+
+    def _visit(self, site: Site) -> None:
         self.result.store(site, self.source.load(site))
 
 

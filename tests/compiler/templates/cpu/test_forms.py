@@ -1,5 +1,9 @@
 """The forms that only the CPU takes, at the sizes at which it takes them."""
 
+import ctypes
+import mmap
+import sys
+
 import numpy as np
 import pytest
 from onnx_harness import Fed, agree, check, fed, integers, noise, parse, single
@@ -177,3 +181,25 @@ def test_many_maxima_are_put_back_in_place(cpu):
         tolerance=0,
         device=cpu,
     )
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])
+@pytest.mark.parametrize("length", [9, 20, 33, 70, 203])
+def test_the_ends_of_many_rows_are_apart_from_their_interior(cpu, dtype, length):
+    x = Fed(integers(0, 200, 3, 13, length, dtype=dtype))
+    for mode in "constant", "reflect", "edge", "wrap":
+        check("Pad", x, [0, 1, 5, 0, 2, 3], mode=mode, opset=19, tolerance=0, device=cpu)
+    check("Tile", x, [1, 1, 3], tolerance=0, device=cpu)
+    check("Concat", x, Fed(x.array[..., 2:] + 1), axis=2, tolerance=0, device=cpu)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It needs mprotect.")
+def test_a_masked_load_touches_no_page_beside_its_array(cpu):
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
+    x = memory[page:-page].reshape(8, -1)
+    x[:] = integers(1, 256, *x.shape)
+    for start in 0, 2 * page:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), page, 0) == 0
+    model, feed = single("Pad", Fed(x), [1, 5, 1, 40])
+    np.testing.assert_array_equal(redkiln.compile(model, cpu).run(feed)["y0"], np.pad(x, [(1, 1), (5, 40)]))
