@@ -73,6 +73,21 @@ def test_strided_views_of_a_transposed_tensor(home):
     agree(lambda x: (x + 1).permute(1, 2, 0).as_strided((4, 3, 5), (7, 2, 1)) * 2, torch.randn(3, 4, 5))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_strided_views_have_gradients_and_open_sizes(home, dynamic):
+    def function(x):
+        (n, c, h, w), y = x.shape, (x + 1).contiguous()
+        windows = y.as_strided((n * c, h - 1, 2 * w), (h * w, w, 1))
+        pooled = torch.nn.functional.adaptive_avg_pool2d(x, 1)  # It sets the strides of a channels-last mean.
+        return windows.sin().sum(-1), pooled.cos()
+
+    run = compiled(function, dynamic)
+    for shape in (2, 3, 4, 5), (3, 5, 6, 7):
+        x = torch.randn(shape).to(memory_format=torch.channels_last).requires_grad_()
+        found, expected = ((y, torch.autograd.grad(sum(map(torch.sum, y)), x)) for y in (run(x), function(x)))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_views_that_negate(home):
     z = torch.randn(3, dtype=torch.complex64)
     for x in z.imag, z.conj().imag:

@@ -9,6 +9,7 @@ import numpy as np
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from redkiln.compiler.frontends.aten import model
@@ -206,6 +207,9 @@ class FxReader:
         op, args = target.__name__, node.args
         if op in ("as_strided.default", "as_strided_copy.default"):
             op, args = "from_memory", self._as_strided(*args)
+        elif op == "as_strided_scatter.default":
+            x, *view = self._as_strided(args[0], *args[2:])
+            op, args = "to_memory", (x, args[1], *view)
         values = tree_leaves((value, fx.node.map_arg((args, node.kwargs), value_of)))
         is_complex = any(x.is_complex() if torch.is_tensor(x) else isinstance(x, complex) for x in values)
         (complex_implementation if is_complex else implementation)(op)
@@ -236,14 +240,16 @@ class FxReader:
         value, root = value_of(x), x
         while root.op == "call_function" and getattr(root.target, "is_view", root.target is operator.getitem):
             root = root.args[0]
-        steps = [(_example(value_of(n)), _example(value_of(s))) for n, s in zip(shape, strides, strict=True)]
-        last = _example(value_of(offset or 0)) + sum((n - 1) * stride for n, stride in steps)
-        is_anchored = offset is None or (
-            root.op != "placeholder" and _expression(value.storage_offset()) == 0
+        steps = zip(map(value_of, shape), map(value_of, strides), strict=True)
+        last = value_of(offset or 0) + sum((n - 1) * stride for n, stride in steps)
+        is_own = root.op != "placeholder" and _expression(value.storage_offset()) == 0
+        # PyTorch itself refuses a view that passes the end of the storage.
+        is_whole = is_own and _expression(value.numel() * value.itemsize) == _expression(
+            value.untyped_storage().nbytes()
         )
-        order = memory_order(value) if isinstance(value.numel(), int) else None
-        if order is None or not is_anchored or last >= value.numel():
-            raise UnsupportedError("a view of more than one dense tensor of a fixed size is not implemented")
+        is_inside = is_whole or statically_known_true(last < value.numel())
+        if (order := memory_order(value)) is None or not is_inside or not (offset is None or is_own):
+            raise UnsupportedError("a view of more than one dense tensor is not implemented")
         return x, strides, offset or 0, order
 
     def _argument(self, argument: Any, takes_numbers: bool) -> Any:

@@ -12,6 +12,7 @@ from redkiln.compiler.graph import build as b
 from redkiln.compiler.graph import narrow as narrow_floats
 from redkiln.compiler.graph.ops import elementwise as ew
 from redkiln.compiler.graph.ops.views import with_extent
+from redkiln.compiler.graph.updates import update
 from redkiln.core import dtypes, symbolic
 from redkiln.core.symbolic import Dim, product
 
@@ -189,16 +190,37 @@ def unfold(out: Expected, x: Node, dim: int, size: int, step: int) -> Node:
     return b.gather(x, index)
 
 
+def _in_memory(
+    out: Expected, x: Node, shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim, order: Sequence[int]
+) -> tuple[Node, Node]:
+    """The elements of `x`, whose axes lie in memory in this `order`, and the places of a view's among them."""
+    shape = [1 if stride == 0 else extent for extent, stride in zip(shape, strides, strict=True)]
+    place = b.full(out.graph, shape, offset, dtypes.I64)
+    for axis, stride in enumerate(strides):
+        place = b.add(place, b.mul(b.iota(out.graph, shape, axis), stride))
+    return b.reshape(permute(out, x, order), (symbolic.maximum(product(x.shape), 1),)), place
+
+
 @operator("from_memory")
 def from_memory(
     out: Expected, x: Node, strides: Sequence[Dim], offset: Dim = 0, order: Sequence[int] = (0,)
 ) -> Node:
-    """Ours, not ATen's: the view with these strides of `x`, whose axes lie in memory in this `order`."""
+    """Ours, not ATen's: the view of `x` with these strides."""
     if 0 in out.shape:
         return empty(out)
-    shape = [1 if stride == 0 else extent for extent, stride in zip(out.shape, strides, strict=True)]
-    place = b.full(out.graph, shape, offset, dtypes.I64)
-    for axis, stride in enumerate(strides):
-        place = b.add(place, b.mul(b.iota(out.graph, shape, axis), stride))
-    flat = b.reshape(permute(out, x, order), (symbolic.maximum(product(x.shape), 1),))
+    flat, place = _in_memory(out, x, out.shape, strides, offset, order)
     return b.broadcast_to(b.gather(flat, [place]), out.shape)
+
+
+@operator("to_memory")
+def to_memory(
+    out: Expected, x: Node, source: Node, strides: Sequence[Dim], offset: Dim, order: Sequence[int]
+) -> Node:
+    """Likewise: `x` with `source` in that view."""
+    if 0 in source.shape:
+        return x
+    flat, place = _in_memory(out, x, source.shape, strides, offset, order)
+    flat = update(flat, [place], out.cast(source))
+    return permute(
+        out, b.reshape(flat, [x.shape[axis] for axis in order]), [*map(order.index, range(x.rank))]
+    )
