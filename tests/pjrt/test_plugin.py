@@ -167,3 +167,31 @@ def test_much_work_on_few_elements_is_skipped(device, heavy):
     (plan,) = choose._last.pieces[0].program.plans
     always = [launch for step in plan.steps if isinstance(step, Segment) for launch in step.launches]
     assert {launch.template for launch in always} == {"elementwise"}
+
+
+def test_collectives_on_one_device_give_what_xla_gives(place):
+    def function(x):
+        sums = jax.grad(lambda x: jax.lax.pmean(x**2, "i").sum())(x), jax.lax.psum_scatter(x, "i", tiled=True)
+        moves = [jax.lax.ppermute(x * 1j, "i", pairs) for pairs in ([(0, 0)], [])]
+        moves += jax.lax.all_gather(x, "i"), jax.lax.all_to_all(x, "i", 0, 1, tiled=True)
+        return sums, moves, jax.lax.axis_index("i")
+
+    ours, theirs = (jax.pmap(function, "i", devices=[x])(X[None]) for x in (place, jax.devices("cpu")[0]))
+    assert ours[-1].devices() == {place}
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+
+
+def test_complex_scatters_of_any_kind_give_what_xla_gives(place):
+    def function(z, rows):
+        in_turn = (
+            z.at[rows].mul(z[1]),
+            z.at[:, 1:].mul(2j),
+            z.at[rows, rows].apply(jnp.square),
+            z.at[1, 2].max(9j),
+        )
+        at_once = z.at[rows[1:]].mul(z[0], unique_indices=True)
+        return in_turn, at_once, jax.vmap(lambda row, n: row.at[n].mul(3j))(z, rows[1:3])
+
+    given = (X + 1j * X[::-1]).astype(np.complex64), np.int32([1, 0, 1, 7])
+    ours, theirs = (jax.jit(function)(*jax.device_put(given, x)) for x in (place, jax.devices("cpu")[0]))
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)

@@ -20,7 +20,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Ints = Sequence[int]
 
 _DEEPEST = 100
-_COLLECTIVES = re.compile(r"all_|collective_|reduce_scatter|send|recv|partition_id|replica_id|sdy\.manual")
+SEVERAL_DEVICES = "it is a collective operation, and redkiln runs a function on one device"
+_COLLECTIVES = re.compile(r"collective_|send|recv|sdy\.manual")
 _FACTORISATIONS = re.compile(r"lapack_|(cu|hip)(solver|blas)|Qr|Eigh|Lu|ProductOfElementary")
 
 
@@ -180,7 +181,7 @@ def _reason(name: str) -> str:
     if _FACTORISATIONS.match(name.removeprefix("@")):
         return "it is a call to LAPACK or a library like it. Do this step apart, on JAX's CPU backend"
     if _COLLECTIVES.match(name):
-        return "it is a collective operation, and redkiln runs a function on one device"
+        return SEVERAL_DEVICES
     return "redkiln does not have this operation. Do this step apart, on JAX's CPU backend"
 
 

@@ -11,6 +11,7 @@ from redkiln.compiler.frontends.composites.complex_numbers import (
     multiply,
     parts_of,
 )
+from redkiln.compiler.frontends.stablehlo.ops.calls import AMONG_GROUPS
 from redkiln.compiler.frontends.stablehlo.ops.reductions import reduce_by_region
 from redkiln.compiler.frontends.stablehlo.scope import HloCall, Ints, operation
 from redkiln.compiler.graph import Node
@@ -20,7 +21,18 @@ from redkiln.compiler.graph.positions import flip
 from redkiln.core.symbolic import product
 from redkiln.errors import UnsupportedError
 
-_CARRYING = {"func.call", "composite", "while", "case", "if", "constant", "optimization_barrier", "sort"}
+_CARRYING = {
+    "func.call",
+    "composite",
+    "while",
+    "case",
+    "if",
+    "constant",
+    "optimization_barrier",
+    "sort",
+    "collective_permute",
+    *AMONG_GROUPS,
+}
 _LINEAR = {
     "reshape", "transpose", "broadcast_in_dim", "slice", "reverse", "concatenate", "pad", "gather", "select",
     "dynamic_slice", "dynamic_update_slice", "add", "subtract", "negate", "reduce", "reduce_window", "scatter",
@@ -41,6 +53,8 @@ def on_complex_numbers(call: HloCall, *operands: Node) -> list[Node]:
         kinds = list(zip(pairs, op.operand_types, strict=True))
         with call.importer.one_part():
             result = Pair(*(call.as_real(*(z[part * t.is_complex] for z, t in kinds))[0] for part in (0, 1)))
+    elif op.name == "scatter" and all(kind.is_complex for kind in op.types):
+        return call.as_real(*operands)
     elif op.name == "reduce":
         return reduce_by_region(call, operands, op.attrs["dimensions"])
     elif op.name in ("dot_general", "convolution"):

@@ -119,13 +119,16 @@ def scatter(
 ) -> list[Node]:
     count, graph = len(operands) // 2, call.graph
     targets, indices, updates = list(operands[:count]), operands[count], operands[count + 1 :]
-    if 0 in updates[0].shape or 0 in call.shape:
+    shape = targets[0].shape
+    if len(shape) > len(call.shape):  # Each window has both parts of its complex numbers.
+        update_window_dims = *update_window_dims, updates[0].rank - 1
+    if 0 in updates[0].shape or 0 in shape:
         return targets
     # From here on the updates are [window, ...], each window of the operand's rank.
     batch = [axis for axis in range(updates[0].rank) if axis not in update_window_dims]
     lead, spread = [updates[0].shape[axis] for axis in batch], iter(update_window_dims)
     single = (*inserted_window_dims, *input_batching_dims)
-    sizes = tuple(1 if axis in single else updates[0].shape[next(spread)] for axis in range(len(call.shape)))
+    sizes = tuple(1 if axis in single else updates[0].shape[next(spread)] for axis in range(len(shape)))
     windows = product(lead)
     rows = [b.reshape(b.transpose(u, (*batch, *update_window_dims)), (windows, *sizes)) for u in updates]
     paired = input_batching_dims, scatter_indices_batching_dims
@@ -133,12 +136,12 @@ def scatter(
         indices, index_vector_dim, scattered_dims_to_operand_dims, paired, range(len(lead)), len(lead)
     )
     starts, fits = [], b.full(graph, [windows], True, dtypes.BOOL)
-    for axis, (extent, size) in enumerate(zip(call.shape, sizes, strict=True)):
+    for axis, (extent, size) in enumerate(zip(shape, sizes, strict=True)):
         start = b.reshape(b.broadcast_to(_signed(given.get(axis, graph.constant(0))), lead), [windows])
         if axis in scattered_dims_to_operand_dims:
             fits = ew.AND(fits, ew.AND(b.less_equal(0, start), b.less_equal(start, extent - size)))
         starts.append(_clamped(start, extent - size))
-    is_one_each = windows != 1 and windows == product([call.shape[axis] for axis in input_batching_dims])
+    is_one_each = windows != 1 and windows == product([shape[axis] for axis in input_batching_dims])
     # What only changes a small part of a carried or donated tensor must not pass over all of it.
     is_small_part = targets[0].op in (INPUT, UPDATE) and pays_in_place(targets[0], 2 * product(rows[0].shape))
     if is_one_each and not is_small_part:
@@ -147,7 +150,7 @@ def scatter(
             call, targets, rows, starts, fits, dict(zip(input_batching_dims, own, strict=True)), lead
         )
     unique = unique_indices or is_one_each
-    at_once = windows != 1 and call.shape and _all_at_once(call, targets, rows, starts, fits, unique)
+    at_once = windows != 1 and shape and _all_at_once(call, targets, rows, starts, fits, unique)
     return at_once or _in_turn(call, targets, rows, starts, fits)
 
 
@@ -163,7 +166,7 @@ def _one_each(
     """Each member of a batch gets one window, as in the gradient of a cross entropy. Then no sort is needed."""
     window: b.Operand = 0
     for axis, own in batch.items():
-        window = b.add(b.mul(b.iota(call.graph, call.shape, axis), product(lead[own + 1 :])), window)
+        window = b.add(b.mul(b.iota(call.graph, targets[0].shape, axis), product(lead[own + 1 :])), window)
     wanted, index = b.gather(fits, [window]), [window]
     for axis, (start, size) in enumerate(zip(starts, rows[0].shape[1:], strict=True)):
         if axis in batch:
@@ -171,7 +174,7 @@ def _one_each(
             continue
         index.append(
             i := b.sub(
-                b.iota(call.graph, call.shape, axis), b.gather(start, [window]) if start.rank else start
+                b.iota(call.graph, targets[0].shape, axis), b.gather(start, [window]) if start.rank else start
             )
         )
         wanted = ew.AND(wanted, b.within(i, size))
@@ -214,7 +217,7 @@ def _all_at_once(
         index.append(b.add(b.iota(graph, shape, 1 + long.index(axis)), start) if axis in long else start)
     marked = next((axis for axis, start in enumerate(starts) if start.rank), 0)
     index[marked] = b.where(placed(fits, [0], len(shape)), index[marked], -1)
-    merge, does = combiner_of(region), region.results()
+    merge, does = combiner_of(region) if targets[0].rank == len(call.shape) else None, region.results()
     if does == (("subtract", "", 0, 1),):
         merge, rows = "add", [ew.NEG(rows[0])]
     if merge is None and does != tuple(range(len(rows), 2 * len(rows))):
