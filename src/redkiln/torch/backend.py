@@ -18,6 +18,7 @@ from torch._guards import TracingContext, detect_fake_mode
 from redkiln.compiler.frontends.aten import decompositions
 from redkiln.compiler.frontends.aten.reading import name_of, value_of
 from redkiln.errors import InputError, UnsupportedError
+from redkiln.system.allocator import rare_collections
 from redkiln.torch.assembly import assemble
 from redkiln.torch.devices import home_of, place_for
 from redkiln.torch.partition import Partition
@@ -47,6 +48,7 @@ def backend(
     return _compile_function(BackendOptions(**options or {}), graph, example_inputs)
 
 
+@rare_collections()
 def _compile_function(options: BackendOptions, graph: fx.GraphModule, examples: Sequence[Any]) -> Function:
     written, count = set[int](), len(examples)  # PyTorch keeps `compile_forward`, which must keep no weight.
 

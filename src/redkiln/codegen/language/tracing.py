@@ -78,16 +78,25 @@ def function(python_function: F) -> F:
     source = syntax.source_of(python_function)
     statements = functools.cache(lambda: syntax.parse(python_function, source))
     signature = functools.cache(lambda: inspect.signature(python_function))
+    code = python_function.__code__
+    is_positional = not code.co_kwonlyargcount and not code.co_flags & (
+        inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    )
+
+    def bound(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if is_positional and not kwargs and len(args) == code.co_argcount:  # The general way is slow.
+            return dict(zip(code.co_varnames, args, strict=False))
+        arguments = signature().bind(*args, **kwargs)
+        arguments.apply_defaults()
+        return arguments.arguments
 
     @functools.wraps(python_function)
     def traced(*args: Any, **kwargs: Any) -> Any:
-        arguments = signature().bind(*args, **kwargs)
-        arguments.apply_defaults()
         cells = zip(python_function.__code__.co_freevars, python_function.__closure__ or (), strict=True)
         names = _BUILTINS | python_function.__globals__ | {name: cell.cell_contents for name, cell in cells}
         for local in (RESULT, *python_function.__code__.co_varnames, *python_function.__code__.co_cellvars):
             names.pop(local, None)
-        names |= {**arguments.arguments, RUNNING: True}
+        names |= {**bound(args, kwargs), RUNNING: True}
         _run(statements(), names)
         return names.get(RESULT)
 

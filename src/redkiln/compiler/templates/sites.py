@@ -65,6 +65,7 @@ def _holds(position: Dim, kind: type[_Varying]) -> bool:
     return any(isinstance(variable, kind) for variable in symbolic.variables(position))
 
 
+@functools.cache
 def element(width: int) -> Dim:
     return _variable(_Varying, f"element{width}", width)
 

@@ -86,7 +86,8 @@ class _Emitter:
                 self.values[parameter.value] = self.from_memory(argument, dtype)
         self.block(self.kernel.body)
         self.w.do("ret void")
-        return "\n".join([self.dialect.module(parameters, "\n".join(self.w.lines)), *self.metadata, ""])
+        function = self.dialect.module(parameters, "\n".join(self.w.lines))
+        return "\n".join([*sorted(self.w.structs), function, *self.metadata, ""])
 
     def dtype(self, number: int) -> DType:
         return self.kernel.types[number].dtype

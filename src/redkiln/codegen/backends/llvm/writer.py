@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
+_SHORT_STRUCT = 8  # No intrinsic gives a longer one, and those need their type spelled out.
 
 
 def type_name(element: str, width: int) -> str:
@@ -30,7 +31,7 @@ class Value(NamedTuple):
         return BITS[self.element] * self.width // 8
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{type_name(self.element, self.width)} {self.name}"
 
 
 def constant(element: str, number: float, width: int = 1) -> Value:
@@ -56,7 +57,9 @@ class Writer:
     def __init__(self) -> None:
         self.lines = ["entry:"]
         self.block = "entry"
+        self.structs: set[str] = set()  # the definitions that must precede the function
         self._count = 0
+        self._scalars: dict[str, list[Value]] = {}  # from which each of these vectors was packed
 
     def fresh(self, prefix: str) -> str:
         self._count += 1
@@ -109,10 +112,14 @@ class Writer:
     def call_tuple(self, element: str, count: int, callee: str, args: Sequence[Value]) -> Value:
         """A call that gives a struct of `count` equal scalars, which become a vector."""
         kind = element if count == 1 else "{" + ", ".join([element] * count) + "}"
+        if count > _SHORT_STRUCT:  # Each element's instruction repeats the type.
+            self.structs.add(f"%{element}x{count} = type {kind}")
+            kind = f"%{element}x{count}"
         result = self.value(kind, 1, f"call {kind} {callee}({', '.join(map(str, args))})")
         if count == 1:
             return result
-        return self.pack([self.value(element, 1, f"extractvalue {result}, {i}") for i in range(count)])
+        extract = f"extractvalue {result}"
+        return self.pack([self.value(element, 1, f"{extract}, {i}") for i in range(count)])
 
     def offset(self, pointer: Value, element: str, index: Value | int) -> Value:
         if index == 0:
@@ -123,6 +130,8 @@ class Writer:
     def extract(self, a: Value, places: Sequence[int]) -> Value:
         if len(places) == a.width and all(i == place for i, place in enumerate(places)):
             return a
+        if len(places) == 1 and a.name in self._scalars:
+            return self._scalars[a.name][places[0]]
         if len(places) == 1:
             return self.value(a.element, 1, f"extractelement {a}, i32 {places[0]}")
         if a.width == 1:
@@ -131,7 +140,7 @@ class Writer:
         return self._shuffle(a, a._replace(name="poison"), places)
 
     def elements(self, a: Value) -> list[Value]:
-        return [self.extract(a, [i]) for i in range(a.width)]
+        return [*self._scalars.get(a.name, ())] or [self.extract(a, [i]) for i in range(a.width)]
 
     def each(self, function: Callable[[Value], Value], a: Value) -> Value:
         return self.pack([function(element) for element in self.elements(a)])
@@ -146,10 +155,12 @@ class Writer:
         if any(part.width == 1 for part in parts):
             scalars = [scalar for part in parts for scalar in self.elements(part)]
             result = Value(parts[0].element, len(scalars), "poison")
+            element, width, insert = result.element, result.width, f"insertelement {result.type}"
             for i, scalar in enumerate(scalars):
                 result = self.value(
-                    result.element, result.width, f"insertelement {result}, {scalar}, i32 {i}"
+                    element, width, f"{insert} {result.name}, {element} {scalar.name}, i32 {i}"
                 )
+            self._scalars[result.name] = scalars
             return result
         halves = self.pack(parts[: len(parts) // 2]), self.pack(parts[len(parts) // 2 :])
         width = max(half.width for half in halves)

@@ -1,6 +1,7 @@
 """Tiles of an operand in shared memory: how a block fills them, and how a wave reads fragments."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -201,11 +202,17 @@ class LoadedTile(SharedTile):
 
     def copy(self, copy: Dim, batch: Dim, row: Dim, column: Dim) -> None:
         """Start to fill a copy from (row, column) of the operand, with no registers in between."""
-        for down, along, exists in map(self._piece, range(self.piece_count)):
+        start, (_, rows, _) = copy * self.size, self.operand.shape
+        for down, along, offset, exists in self._copied_pieces:
             # These copies bypass the first cache, where repeats of the last row would queue for one line.
-            at = self._row(row, down)
-            site = self._site(batch, at, column + along, k.below(at, self.operand.shape[1]))
-            self._copy_piece(self.offset(copy, down, along), site, exists)
+            site = self._site(batch, row + down, column + along, k.below(row + down, rows))
+            self._copy_piece(start + offset, site, exists)
+
+    @functools.cached_property
+    def _copied_pieces(self) -> list[tuple[Dim, Dim, Dim, Mask]]:
+        """Each one's row and column in the operand's tile, its offset in the first copy, and whether it exists."""
+        pieces = map(self._piece, range(self.piece_count))
+        return [(self._row(0, down), along, self.offset(0, down, along), x) for down, along, x in pieces]
 
     @k.function
     def _copy_piece(self, offset: Dim, site: Site, exists: Mask) -> None:
