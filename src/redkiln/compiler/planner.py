@@ -1,6 +1,7 @@
 """Takes a model down through the stages to a plan, or finds that in the cache."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -64,7 +65,7 @@ class Planner:
     def plan(self, request: Request, values: Values, choices: Choices, any_example: bool = False) -> Plan:
         plan = self.cached(request, values, choices, any_example)
         if plan is None:
-            plan = self.assemble(self.graph(request, values), choices)
+            plan = self.assemble(self.graph(request, values), choices, not choices.must_be_asked)
             self.remember(request, choices, plan)
         return plan
 
@@ -107,8 +108,7 @@ class Planner:
         )
 
     def machine(self) -> tuple[Any, ...]:
-        version = "" if self.target.simulated else get_backend(self.options.backend).version(self.target)
-        return self.options.backend, version, dataclasses.replace(self.target, dot_types=frozenset())
+        return _machine(self.target, self.options.backend)
 
     def imported(self, request: Request, values: Values) -> Graph:
         """As the importer gives it, before any pass."""
@@ -132,32 +132,39 @@ class Planner:
     def analyse(self, graph: Graph) -> Analysis:
         return Analysis(graph, self.target, self.options)
 
-    def assemble(self, graph: Graph, choose: Choose) -> Plan:
-        plan, kernels, origins = lower(self.analyse(graph), choose, self.compile)
+    def assemble(self, graph: Graph, choose: Choose, in_parallel: bool = False) -> Plan:
+        compile = functools.partial(_compile, self.target, self.options.backend)
+        plan, kernels, origins = lower(self.analyse(graph), choose, compile, in_parallel and not watchers())
         for watcher in watchers():
             watcher(Compilation(plan, self.target, self.options.backend, graph, kernels, origins))
         return plan
 
-    def compile(self, kernels: Iterable[Kernel]) -> list[Binary]:
-        """Equal kernels compile once, whichever plan or model they come from."""
-        if self.target.simulated:
-            return compile_kernels(kernels, self.target, self.options.backend)
-        machine, keys, fresh = cache.key(*self.machine()), [], []
-        found: dict[str, Binary | None] = {}
 
-        def missing() -> Iterator[Kernel]:
-            for kernel in kernels:
-                keys.append(key := cache.key(machine, hashlib.sha256(ir.to_bytes(kernel)).hexdigest()))
-                if key not in found:
-                    found[key] = cache.load_binary(key)
-                    if found[key] is None:
-                        fresh.append(key)
-                        yield kernel
+def _machine(target: Target, backend: str) -> tuple[Any, ...]:
+    version = "" if target.simulated else get_backend(backend).version(target)
+    return backend, version, dataclasses.replace(target, dot_types=frozenset())
 
-        report: Callable[[int, int], None]
-        with progress(f"Compiling for {self.target.name}") as report:
-            compiled = compile_kernels(missing(), self.target, self.options.backend, report)
-        for key, made in zip(fresh, compiled, strict=True):
-            found[key] = made
-            cache.save_binary(key, made)
-        return [binary for key in keys if (binary := found[key])]
+
+def _compile(target: Target, backend: str, kernels: Iterable[Kernel]) -> list[Binary]:
+    """Equal kernels compile once, whichever plan or model they come from."""
+    if target.simulated:
+        return compile_kernels(kernels, target, backend)
+    machine, keys, fresh = cache.key(*_machine(target, backend)), [], []
+    found: dict[str, Binary | None] = {}
+
+    def missing() -> Iterator[Kernel]:
+        for kernel in kernels:
+            keys.append(key := cache.key(machine, hashlib.sha256(ir.to_bytes(kernel)).hexdigest()))
+            if key not in found:
+                found[key] = cache.load_binary(key)
+                if found[key] is None:
+                    fresh.append(key)
+                    yield kernel
+
+    report: Callable[[int, int], None]
+    with progress(f"Compiling for {target.name}") as report:
+        compiled = compile_kernels(missing(), target, backend, report)
+    for key, made in zip(fresh, compiled, strict=True):
+        found[key] = made
+        cache.save_binary(key, made)
+    return [binary for key in keys if (binary := found[key])]

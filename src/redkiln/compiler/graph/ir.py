@@ -52,6 +52,12 @@ class Op:
     nests: bool = False
     rules: list[Rule] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        assert _OPS.setdefault(self.name, self) is self, f"two ops are named {self.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _op_named, (self.name,)
+
     def __call__(self, *inputs: Node, **attrs: Any) -> Node:
         return inputs[0].graph.add(self, inputs, attrs)
 
@@ -61,6 +67,13 @@ class Op:
 
     def __repr__(self) -> str:
         return self.name
+
+
+_OPS: dict[str, Op] = {}
+
+
+def _op_named(name: str) -> Op:
+    return _OPS[name]
 
 
 @dataclass(eq=False, slots=True, repr=False)

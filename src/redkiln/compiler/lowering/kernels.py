@@ -3,26 +3,38 @@
 import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from redkiln.codegen import ir
 from redkiln.codegen.backends import resources
 from redkiln.compiler.lowering.tasks import Choose, GroupTask, Task, Traced
-from redkiln.plan import Binary
+from redkiln.compiler.lowering.tracers import Built, Compile, tracing
 from redkiln.system import settings
 
-Compile: TypeAlias = Callable[[Iterable[ir.Kernel]], Sequence[Binary]]
-Built: TypeAlias = list[tuple[Traced, Binary]]  # a task's kernels, of which the last does the work
 _RUNNERS_UP = 6  # configs that a kernel may try after one that spills
 
 
-def build_kernels(tasks: Sequence[Task], choose: Choose, compile: Compile) -> dict[Hashable, Built]:
-    """By the tasks' keys."""
+def build_kernels(
+    tasks: Sequence[Task], choose: Choose, compile: Compile, in_parallel: bool
+) -> dict[Hashable, Built]:
+    """By the tasks' keys. `in_parallel` lets other processes call `choose`, and then kernels lack their bodies."""
     first: dict[Hashable, Task] = {}
-    built = _build(((task, choose) for task in tasks if first.setdefault(task.key, task) is task), compile)
+    distinct = [task for task in tasks if first.setdefault(task.key, task) is task]
+    elsewhere: dict[Hashable, Built] = {}
+
+    def own(take: Callable[[Task], Built | None]) -> Iterator[tuple[Task, Choose]]:
+        for task in distinct:
+            if kernels := take(task):
+                elsewhere[task.key] = kernels
+            else:
+                yield task, choose
+
+    with tracing(distinct if in_parallel else [], choose, compile) as take:
+        here = _build(own(take), compile)
+    built = {key: here.get(key) or elsewhere[key] for key in first}
     if settings.CHECK.get():
         for task in tasks:
-            if first[task.key] is not task:
+            if first[task.key] is not task or task.key in elsewhere:
                 _require_same(task.trace(choose), built[task.key])
     _replace_spilling(built, first, compile)
     return built

@@ -7,10 +7,11 @@ from redkiln.codegen import ir
 from redkiln.compiler.graph import Graph
 from redkiln.compiler.lowering import watchdog
 from redkiln.compiler.lowering.analysis import Analysis
-from redkiln.compiler.lowering.kernels import Compile, build_kernels
+from redkiln.compiler.lowering.kernels import build_kernels
 from redkiln.compiler.lowering.outline import outline_of, steps_of, tasks_of
 from redkiln.compiler.lowering.schedule import schedule
 from redkiln.compiler.lowering.tasks import Choose, GroupTask, Task
+from redkiln.compiler.lowering.tracers import Compile
 from redkiln.core import symbolic
 from redkiln.core.dtypes import I64
 from redkiln.core.symbolic import Guard
@@ -34,10 +35,10 @@ class LoweredPlan(NamedTuple):
     origins: dict[str, LaunchOrigin]  # by the launch's name
 
 
-def lower(analysis: Analysis, choose: Choose, compile: Compile) -> LoweredPlan:
+def lower(analysis: Analysis, choose: Choose, compile: Compile, in_parallel: bool) -> LoweredPlan:
     graph, outline = analysis.graph, outline_of(analysis)
     tasks = list(tasks_of(outline))
-    built = build_kernels(tasks, choose, compile)
+    built = build_kernels(tasks, choose, compile, in_parallel)
     binaries = {traced: binary for kernels in built.values() for traced, binary in kernels}
     numbers = {traced: number for number, traced in enumerate(binaries)}
 

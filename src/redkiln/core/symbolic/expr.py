@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 
 class Atom:
@@ -19,6 +19,11 @@ class Atom:
     def __init__(self, key: str, low: int, high: int, is_index: bool) -> None:
         self.key, self.low, self.high, self.is_index = key, low, high, is_index
         self._hash = hash(key)
+
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        """A text's hash differs between processes."""
+        for name, value in (state[1] | {"_hash": hash(state[1]["key"])}).items():
+            setattr(self, name, value)
 
     def __hash__(self) -> int:
         return self._hash

@@ -53,6 +53,13 @@ class ShapeEnv:
     def guards(self) -> tuple[Guard, ...]:
         return tuple(self._guards)
 
+    def forget_guards(self) -> None:
+        """In a copy, whose original will `adopt` those that follow."""
+        self._guards = {}
+
+    def adopt(self, guards: Iterable[Guard]) -> None:
+        self._guards |= dict.fromkeys(guards)
+
     def new_size(self, example: int, low: int = 1, high: int = NO_LIMIT) -> Dim:
         """A size that the inputs determine."""
         name = f"s{len(self.examples)}"

@@ -30,6 +30,9 @@ class MatrixInstruction:
     b: Layout = field(compare=False, repr=False)
     c: Layout = field(compare=False, repr=False)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return matrix_instruction, (self.name,)
+
     @property
     def amd_intrinsic(self) -> str:
         """LLVM's name for it, after `amdgcn.`. Clang's builtin has the same parts."""

@@ -1,0 +1,132 @@
+"""Other processes that trace and compile a plan's last kernels, while this one starts on the first.
+
+Tracing is Python, which uses one core. A tracer only spares this process some work: whatever it has not begun,
+fails at, or cannot do exactly as this process would, is done here. So the plan is the same with any number of them.
+"""
+
+import contextlib
+import copy
+import logging
+import pickle
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NoReturn, TypeAlias
+
+from redkiln.codegen import ir
+from redkiln.compiler import cache
+from redkiln.compiler.lowering.precision import PRODUCTS
+from redkiln.compiler.lowering.shipping import pack, unpack
+from redkiln.compiler.lowering.tasks import Choose, GroupTask, Task, Traced
+from redkiln.core.symbolic import Guard
+from redkiln.plan import Binary
+from redkiln.system import settings
+from redkiln.system.allocator import rare_collections
+from redkiln.system.children import Child, Failure, Stopped
+
+Compile: TypeAlias = Callable[[Iterable[ir.Kernel]], Sequence[Binary]]
+Built: TypeAlias = list[tuple[Traced, Binary]]  # a task's kernels, of which the last does the work
+_Made: TypeAlias = tuple[Built, Sequence[Guard]]
+
+_MOST = 8
+_KERNELS_EACH = 24  # It takes as long to start a tracer as to trace so many small kernels,
+_PRODUCT = 6  # and a product counts as so many.
+_SECONDS = 600
+
+_job: list[Any] = []  # in a tracer: the tasks, and how to choose and to compile
+
+
+def count_for(tasks: Sequence[Task]) -> int:
+    """This process and its compiler need two cores."""
+    work = sum(_PRODUCT if isinstance(x, GroupTask) and x.group.anchor.op in PRODUCTS else 1 for x in tasks)
+    return min(settings.WORKERS.get() - 2, work // _KERNELS_EACH - 1, _MOST)
+
+
+@contextlib.contextmanager
+def tracing(
+    tasks: Sequence[Task], choose: Choose, compile: Compile
+) -> Iterator[Callable[[Task], Built | None]]:
+    """Gives what to ask for each of the tasks, in their order. None means that the caller must build it."""
+    futures: dict[Task, Future[_Made | None]] = {}
+
+    def take(task: Task) -> Built | None:
+        future = futures.get(task)
+        if future is None or future.cancel() or (made := future.result()) is None:
+            return None
+        assert isinstance(task, GroupTask)
+        task.analysis.graph.env.adopt(made[1])
+        return made[0]
+
+    count, shared = count_for(tasks), [task for task in tasks if isinstance(task, GroupTask)]
+    if count <= 0 or not (job := _packed(shared, choose, compile)):
+        yield take
+        return
+    children, own = [Child(environ={settings.WORKERS.variable: "1"}) for _ in range(count)], threading.local()
+    idle = children.copy()
+
+    def start() -> None:
+        """A thread takes no task until its tracer is ready, so nobody waits for one that is still starting."""
+        own.child, own.is_ready = idle.pop(), False
+        with contextlib.suppress(Failure, Stopped):
+            own.is_ready = own.child.call(_receive, cache.key(), job, seconds=_SECONDS)
+
+    def build(number: int) -> _Made | None:
+        with contextlib.suppress(Failure, Stopped):
+            if own.is_ready and own.child.is_running:
+                return own.child.call(_build, number, folder, seconds=_SECONDS)
+        return None
+
+    folder = cache.folder()
+    with contextlib.ExitStack() as stack:
+        for child in children:
+            stack.enter_context(child)
+        threads = stack.enter_context(ThreadPoolExecutor(count, "redkiln-trace", start))
+        for child in children:
+            stack.callback(child.stop)
+        futures.update({shared[n]: threads.submit(build, n) for n in reversed(range(len(shared)))})
+        yield take
+
+
+def _packed(*job: Any) -> bytes | None:
+    """None if it holds a user's Python, such as an operator's."""
+    try:
+        return pack(job)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return None
+
+
+def _refuse(record: logging.LogRecord) -> NoReturn:
+    raise RuntimeError("only the user's process can show a warning")
+
+
+@rare_collections()
+def _receive(source_key: str, job: bytes) -> bool:
+    """An upgrade may have replaced our source since the other process began."""
+    logging.getLogger("redkiln").addFilter(_refuse)
+    _job[:] = unpack(job)
+    return source_key == cache.key()
+
+
+@rare_collections()
+def _build(number: int, folder: Any) -> _Made | None:
+    tasks, choose, compile = _job
+    task: GroupTask = tasks[number]
+    env, buffers = task.analysis.graph.env, task.analysis.buffers
+    # Code holds places in these tables, which depend on the kernels before it.
+    tables: list[dict[Any, Any]] = [buffers.checks, buffers.size_table, env.deferred_guards]
+    before = list(map(copy.copy, tables))
+    env.forget_guards()
+    try:
+        traced = task.trace(choose)
+        if tables != before:
+            return None
+    finally:
+        for table, old in zip(tables, before, strict=True):
+            table.clear()
+            table.update(old)
+    with cache.located(folder):
+        binaries = compile(x.kernel for x in traced)
+    if not settings.CHECK.get():  # Only the checker reads a kernel again, and it takes long to unpickle.
+        traced = [replace(x, kernel=replace(x.kernel, types=[], body=ir.Block(), labels={})) for x in traced]
+    return list(zip(traced, binaries, strict=True)), env.guards
