@@ -4,13 +4,10 @@
     python benchmarks/decoding.py 16 --tiny --device cpu      # to try the script
 
 The default is 256 and 4096 tokens. Both sides write the new row of each cache in place, and are timed as replays
-of a graph. A ratio is the faster peer's time over ours. "From Python" is a whole call of `run`. Allow minutes:
-each of our profiles exports, saves and reads 2.5 GB of weights, while PyTorch tunes its kernels.
+of a graph. A ratio is the faster peer's time over ours. "From Python" is a whole call of `run`.
 """
 
 import argparse
-import tempfile
-from pathlib import Path
 
 import torch
 from harness import (
@@ -42,7 +39,7 @@ def rotated(x, cos, sin):
 
 
 def decoder(layers=16, heads=32, shared=8, inner=8192, words=128_256):
-    """It is exported without `in_place`, since ONNX has no mutation."""
+    """It is exported without `in_place`: `state=` finds the rows that change."""
     width = heads * DEPTH
 
     class Decoder(nn.Module):
@@ -97,16 +94,11 @@ def problem(tokens, options):
 
 
 def ours(module, inputs, expected, options):
-    count = len(inputs) - 3
-    names = ["x", "cos", "sin", *(f"past.{n}" for n in range(count))]
-    arrays = {name: x.cpu().numpy() for name, x in zip(names, inputs, strict=True)}
-    with tempfile.TemporaryDirectory() as folder:
-        path, outputs = Path(folder, "decoder.onnx"), ["logits", *(f"present.{n}" for n in range(count))]
-        torch.onnx.export(
-            module, inputs, path, input_names=names, output_names=outputs, opset_version=20, verbose=False
-        )
-        program = redkiln.compile(path, options.device, state="auto")
-    state, feed = program.new_state(), {name: arrays[name] for name in names[:3]}
+    exported, names = torch.export.export(module, inputs), ["x", "cos", "sin"]
+    pairs = {f"output_{n + 1}": f"past_{n}" for n in range(len(inputs) - len(names))}
+    arrays = {name: x.cpu().numpy() for name, x in zip([*names, *pairs.values()], inputs, strict=True)}
+    program = redkiln.compile(exported, options.device, state=pairs)
+    state, feed = program.new_state(), {name: arrays[name] for name in names}
     for name in state:
         state[name] = arrays[name]
     error = require_close("redkiln", program.run(feed, state).values(), expected, 1e-2)

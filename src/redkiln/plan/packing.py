@@ -6,6 +6,21 @@ from redkiln.core import dtypes
 from redkiln.plan.model import Packing
 
 _TYPES = {dtype.name: dtype for dtype in dtypes.ALL}
+_STRIP, _FAR = 16, 1024  # columns, and bytes between a row's neighbours
+
+
+def copy_into(result: np.ndarray, array: np.ndarray) -> np.ndarray:
+    """NumPy transposes row by row, which misses the cache at every element and takes four times as long."""
+    if array.ndim < 2 or array.strides[-1] < _FAR:
+        result[...] = array
+    else:
+        for first in range(0, array.shape[-1], _STRIP):
+            result[..., first : first + _STRIP] = array[..., first : first + _STRIP]
+    return result
+
+
+def in_row_order(array: np.ndarray) -> np.ndarray:
+    return array if array.flags.c_contiguous else copy_into(np.empty(array.shape, array.dtype), array)
 
 
 def pack(weight: np.ndarray, packing: Packing) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from redkiln.plan.packing import copy_into, in_row_order
 from redkiln.runtime.drivers.base import Driver
 from redkiln.runtime.drivers.operations import Copy, Fill, Item, KernelCall, Operation, Span
 from redkiln.runtime.errors import OutOfMemoryError
@@ -66,9 +67,9 @@ class DeviceContext:
         if not array.size:
             return
         if target.memory.on_host and target.memory.written is None:
-            target.bytes()[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+            copy_into(target.bytes()[: array.nbytes].view(array.dtype).reshape(array.shape), array)
         else:
-            self.transfers.run(Copy.flat(target, Span.of_array(np.ascontiguousarray(array)), array.nbytes))
+            self.transfers.run(Copy.flat(target, Span.of_array(in_row_order(array)), array.nbytes))
 
     def read(self, source: Span) -> np.ndarray:
         result = np.empty(source.size, np.uint8)

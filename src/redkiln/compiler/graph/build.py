@@ -182,7 +182,8 @@ def where(condition: Node, a: Operand, b: Operand) -> Node:
 
 
 def convert(x: Node, dtype: DType) -> Node:
-    return ew.CONVERT(x, dtype=dtype)
+    # Folding would write a broadcast out, even for the same type.
+    return x if x.dtype == dtype else ew.CONVERT(x, dtype=dtype)
 
 
 def widen(x: Node) -> Node:

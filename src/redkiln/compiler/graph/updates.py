@@ -6,7 +6,7 @@ from redkiln.compiler.graph import build as b
 from redkiln.compiler.graph.ir import INPUT, Node
 from redkiln.compiler.graph.ops import elementwise as ew
 from redkiln.compiler.graph.ops.indexing import UPDATE
-from redkiln.compiler.graph.ops.views import RESHAPE, TRANSPOSE
+from redkiln.compiler.graph.ops.views import RESHAPE, TRANSPOSE, with_extent
 from redkiln.core import dtypes
 from redkiln.core.symbolic import Dim, product
 
@@ -52,8 +52,11 @@ def update(x: Node, indices: Sequence[Node], values: Node, appends: bool = False
 
 
 def window_indices(values: Node, starts: Sequence[Node | Dim]) -> list[Node]:
-    lines = (b.iota(values.graph, values.shape, axis) for axis in range(values.rank))
-    return [line if start == 0 else b.add(line, start) for line, start in zip(lines, starts, strict=True)]
+    """The starts are added before the broadcast, or folding would give each element a stored position."""
+    shapes = (with_extent((1,) * values.rank, axis, extent) for axis, extent in enumerate(values.shape))
+    lines = (b.iota(values.graph, shape, axis) for axis, shape in enumerate(shapes))
+    moved = (line if start == 0 else b.add(line, start) for line, start in zip(lines, starts, strict=True))
+    return [b.broadcast_to(line, values.shape) for line in moved]
 
 
 def with_window(x: Node, values: Node, starts: Sequence[Node | Dim], wanted: Node | None = None) -> Node:

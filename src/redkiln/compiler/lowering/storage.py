@@ -22,6 +22,7 @@ from redkiln.core.dtypes import I64, DType
 from redkiln.core.symbolic import Dim, Shape
 from redkiln.plan import Buffer, Packing, Pointer, Tensor
 from redkiln.plan.model import SIZE_TABLE, Undo, Watch
+from redkiln.plan.packing import in_row_order
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Buffers:
     def weight(self, node: Node, stored: DType, packing: Packing, dtype: DType, count: Dim) -> int:
         """A constant, kept as `stored`, which `packing` turns into `count` elements of `dtype`."""
         if (node, stored) not in self._names:
-            array = np.asarray(node.attrs["value"]).astype(stored, order="C", copy=False)
+            array = in_row_order(np.asarray(node.attrs["value"]).astype(stored, copy=False))
             digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
             digest.update(array.reshape(-1).view(np.uint8).data)
             self._names[node, stored] = name = digest.hexdigest()[:32]

@@ -51,13 +51,19 @@ class _Writes(Result):
     def store(self, site: Site, value: k.Value) -> None:
         arguments, stores = self._inliner.arguments, self._job.stores
         loaded = [(self._inliner.at(x.inputs[-1], site), self._target(x, site)) for _, x, _ in stores]
+        # All are read before any is written, so that the loads wait together.
+        formers = {
+            number: read(arguments.store(number, storage), storage.position(target.index), target)
+            for (number, node, storage), (_, target) in zip(stores, loaded, strict=True)
+            if self._job.analysis.needs_undo(node)
+        }
         for (number, node, storage), (values, target) in zip(stores, loaded, strict=True):
             array, offset = arguments.store(number, storage), storage.position(target.index)
-            if self._job.analysis.needs_undo(node):
+            if number in formers:
                 places, former = arguments.undo(number, storage.dtype)
                 entry = symbolic.ravel(site.index, self.shape)
                 write(places, entry, k.as_value(offset), target)
-                write(former, entry, read(array, offset, target), target)
+                write(former, entry, formers[number], target)
             if node.attrs["merge"] in (None, "replace"):
                 write(array, offset, values, target)
             else:
