@@ -80,6 +80,7 @@ def test_complex_cholesky_and_triangular_systems(device):
 
 
 @ci
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11, 2), reason="JAX itself refuses 16 bits")
 def test_16_bits_lose_only_their_last_digit(device):
     a = matrices((6, 4), "float32")[0].astype(np.float16)
     (s,) = run(lambda a: jnp.linalg.svd(a, compute_uv=False), device, a)

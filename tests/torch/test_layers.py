@@ -47,7 +47,9 @@ def test_the_backward_pass_of_attention_is_fused(monkeypatch, kind, home):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     (plan,) = runs[-1][0].program.plans
     templates = [launch.template for launch in plan.launches]
-    assert (templates.count("attention_backward"), templates.count("matmul")) == (3, 0)
+    # On a GPU PyTorch has no kernel for shared heads in fp32, and takes that attention apart before we see it.
+    expected = (0, 4) if kind == "grouped" and of_result.is_cuda else (3, 0)
+    assert (templates.count("attention_backward"), templates.count("matmul")) == expected
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -67,7 +69,9 @@ def test_complex_numbers(dynamic, home):
 
 def test_gradients_through_a_spectrogram(home):
     def function(x):
-        return torch.stft(x, 16, window=torch.hann_window(16), return_complex=True).abs().sum()
+        return (
+            torch.stft(x, 16, window=torch.hann_window(16, device=x.device), return_complex=True).abs().sum()
+        )
 
     x = torch.randn(2, 50, requires_grad=True)
     gradients = [torch.autograd.grad(run(x), x) for run in (compiled(function), function)]

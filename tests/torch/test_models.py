@@ -10,7 +10,7 @@ import transformers
 
 from redkiln.compiler.planner import Planner
 
-pytestmark = [pytest.mark.ci, pytest.mark.usefixtures("home")]
+pytestmark = pytest.mark.ci
 
 
 def strictly(function, **options):
@@ -19,12 +19,15 @@ def strictly(function, **options):
 
 @pytest.mark.parametrize("name", ["resnet", "vit", "bert", "whisper", "unet", "vae", "dit", "flux"])
 @torch.no_grad()
-def test_model_equals_eager(name):
-    model, feed = getattr(torch_cases, name)()
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+def test_model_equals_eager(name, device):
+    """PyTorch cannot trace Flux while a default device is set."""
+    with torch.device("cpu" if device.startswith(("cpu", "sim")) else "cuda"):
+        model, feed = getattr(torch_cases, name)()
     torch.testing.assert_close(strictly(model.eval())(**feed)[0], model(**feed)[0], rtol=1e-4, atol=1e-4)
 
 
-def test_a_mixture_of_experts_and_its_gradients():
+def test_a_mixture_of_experts_and_its_gradients(home):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.MixtralConfig(vocab_size=50, num_hidden_layers=1, num_local_experts=3, **sizes)
     model, tokens = transformers.MixtralForCausalLM(config), torch.randint(50, (2, 9))
@@ -36,7 +39,7 @@ def test_a_mixture_of_experts_and_its_gradients():
 
 
 @torch.no_grad()
-def test_a_new_prompt_length_compiles_nothing():
+def test_a_new_prompt_length_compiles_nothing(home):
     """With every size symbolic from the start, as SD.Next asks for."""
     model = torch_cases.llama()[0].eval()
     run = torch.compile(model, backend="redkiln", fullgraph=True, dynamic=True, options={"strict": True})
@@ -48,7 +51,7 @@ def test_a_new_prompt_length_compiles_nothing():
 
 
 @torch.no_grad()
-def test_llama_generates_with_a_static_cache():
+def test_llama_generates_with_a_static_cache(home):
     model, feed = torch_cases.llama()
     settings = {
         "max_new_tokens": 8,
@@ -65,7 +68,7 @@ def test_llama_generates_with_a_static_cache():
 
 
 @pytest.mark.parametrize("name", ["resnet", "gpt"])
-def test_training_follows_eager(name):
+def test_training_follows_eager(name, home):
     """On the CPU the GPT has dropout, so this also needs the same random numbers. On a GPU eager's differ."""
     model, feed = getattr(torch_cases, name)()
     feed["labels"] = feed.get("input_ids", torch.tensor([0, 1, 2, 4]))

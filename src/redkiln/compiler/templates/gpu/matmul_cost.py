@@ -70,13 +70,14 @@ class Costs(NamedTuple):
     solo: float = 0  # the share of its products for which a wave waits, where it has a scheduler to itself
     last_round: float = 0.7  # the share of their time that blocks missing from it still take
     pairs: float = 0  # 128 pairs of Winograd's results
+    drain: float = 0  # a step whose wgmmas must all end before the next step's start
 
 
 _COPYING = Costs(
     launch=998, block=1070, step=80, latency=418, travel=2.03, first_tile=0.07, load=0.5, engine_step=120,
     math=2.31, wgmma_math=1.39, shared_line=0.72, cache_line=0.68, short_line=1.38, wave_load=1.14, store=3.55,
     staged=16, thread_store=10.5, split=2180, split_line=3.77, overlap=0.94, crowding=104, prologue_load=0.48,
-    lane_store=12, lane_vector=60, doubling=0.1, halo=3,
+    lane_store=12, lane_vector=60, doubling=0.1, halo=3, drain=80,
 )  # fmt: skip
 _PLAIN = Costs(
     launch=2570, block=154, step=83.1, latency=643, travel=3.39, first_tile=0.0836, load=1.7, engine_step=27.7,
@@ -134,10 +135,10 @@ def _cycles(c: Costs, target: Target, engine: Engine, t: np.recarray, work: Work
         work.loaded_rows * row_bytes / 128 * line,
     )
     issue = c.step + work.loads * c.load + np.where(t.grouped, 0, engine_steps * work.taps * c.engine_step)
-    issue = issue + (t.stages == 1) * lines * c.refill
+    lag = t.grouped & (t.stages >= 4)
+    issue = issue + (t.stages == 1) * lines * c.refill + (t.grouped - lag) * c.drain
 
     # One block
-    lag = t.grouped & (t.stages >= 4)
     ahead = (
         np.maximum(t.stages - 1 - lag, 1) if work.async_copy else t.ahead + (t.stages - 1) * c.second_stage
     )

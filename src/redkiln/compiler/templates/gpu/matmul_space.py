@@ -124,7 +124,7 @@ def _unsplit(engine: Engine, async_copy: bool, wgmma: bool) -> Table:
     grids = wave_grids(engine, tiles, (4, 8), 128 if engine.instruction else 64)
     shapes = [*shapes_of(grids, LINE_BYTES), *shapes_of(_wgmma_grids(engine) if wgmma else [], LINE_BYTES, 1)]
     if async_copy:
-        return crossed(table_of(engine, shapes), stages=(2, 3, 4, 6, 8))
+        return crossed(table_of(engine, shapes), stages=(2, 3, 4, 5, 6, 8))
     loops = crossed(
         table_of(engine, shapes), schedule=(PLAIN, *[INTERLEAVED] * len(AHEAD)), ahead=(1, *AHEAD)
     )
