@@ -76,7 +76,7 @@ class Costs(NamedTuple):
 _COPYING = Costs(
     launch=998, block=1070, step=80, latency=418, travel=2.03, first_tile=0.07, load=0.5, engine_step=120,
     math=2.31, wgmma_math=1.39, shared_line=0.72, cache_line=0.68, short_line=1.38, wave_load=1.14, store=3.55,
-    staged=16, thread_store=10.5, split=2180, split_line=3.77, overlap=0.94, crowding=104, prologue_load=0.48,
+    staged=16, thread_store=10.5, split=2180, split_line=6.5, overlap=0.94, crowding=104, prologue_load=0.48,
     lane_store=12, lane_vector=60, doubling=0.1, halo=3, drain=80,
 )  # fmt: skip
 _PLAIN = Costs(
