@@ -62,15 +62,17 @@ def _check(port: Port, value: Any, share: Callable[[Any], Value]) -> Value:
         raise InputError(
             f"The input {port.name!r} {problem}, but the model takes {describe(port.dtype, port.shape)}."
         )
-    if port.strides and isinstance(value, np.ndarray):
+    if port.strides:
         _check_broadcast(port.name, value, port.strides)
     return value
 
 
-def _check_broadcast(name: str, array: np.ndarray, strides: tuple[int, ...]) -> None:
-    bits = array.view(f"u{array.itemsize}")
+def _check_broadcast(name: str, value: Value, strides: tuple[int, ...]) -> None:
     for axis, stride in enumerate(strides):
-        if not stride and array.strides[axis] and (bits != bits.take([0], axis)).any():
+        if stride or not value.strides[axis] or value.shape[axis] < 2:
+            continue
+        bits = (value if isinstance(value, np.ndarray) else value.numpy()).view(f"u{value.dtype.itemsize}")
+        if (bits != bits.take([0], axis)).any():
             raise InputError(
                 f"The input {name!r} varies along axis {axis}, which the model broadcasts: its stride is 0. "
                 "Give one value for all of that axis, as numpy.broadcast_to does."

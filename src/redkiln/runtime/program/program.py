@@ -214,6 +214,11 @@ class Program(Closeable):
         given = self._accept_outputs(outputs or {}, stream)
         queue, driver = stream.queue, self._context.driver
         with self._lock:
+            if stream.active_capture and sized.loaded.draws:
+                raise CaptureUnsupportedError(
+                    "This Program cannot be captured: every replay would repeat its random numbers. "
+                    "Run it outside the capture."
+                )
             if stream.active_capture:
                 return self._record(sized, inputs, given, stream)
             queue.uses += 1  # From here on, the run before this one cannot be repeated.

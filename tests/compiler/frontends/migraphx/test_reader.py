@@ -114,6 +114,8 @@ def test_kernels_use_the_declared_strides(where):
     np.testing.assert_allclose(program.run_async(buffers, stream)["output0"].numpy(), a @ b + c, 1e-5, 1e-5)
     with pytest.raises(redkiln.Error, match="'b' varies along axis 0"):
         program.run(feed | {"b": noise(2, 7, 3)})
+    with pytest.raises(redkiln.Error, match="'b' varies along axis 0"):
+        program.run_async(buffers | {"b": program.device.upload(noise(2, 7, 3))}, stream)
 
 
 def test_the_commands_take_a_module_and_bundles_keep_its_layouts(tmp_path):

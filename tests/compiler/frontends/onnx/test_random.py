@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import redkiln
 from redkiln import onnx_backend
 from redkiln.cli import app
+from redkiln.runtime.errors import CaptureUnsupportedError
 
 PAIR = """(float[64] x) => (float[64] free, float[64] seeded) {
     free = RandomNormalLike (x)
@@ -41,6 +42,15 @@ def test_runs_differ_and_only_a_seed_repeats_their_sequence(device, tmp_path):
     assert len({run["free"].tobytes() for run in runs[0] + runs[1]}) == 12
     first, second = ([run["seeded"].tobytes() for run in own] for own in runs)
     assert first == second and len(set(first)) == 6
+
+
+def test_a_capture_is_refused_as_its_replays_would_not_draw():
+    program = redkiln.compile(parse(PAIR), "cpu")
+    stream, x = program.device.stream(), program.device.upload(noise(64))
+    with pytest.raises(CaptureUnsupportedError, match="random numbers"), stream.capture():
+        program.run_async({"x": x}, stream)
+    first, second = (program.run_async({"x": x}, stream)["free"].numpy() for _ in range(2))
+    assert (first != second).all()
 
 
 def test_each_turn_of_a_loop_draws_anew():
