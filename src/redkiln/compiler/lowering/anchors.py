@@ -28,7 +28,7 @@ from redkiln.compiler.templates import contraction
 from redkiln.compiler.templates.attention import AttentionProblem, Statistics
 from redkiln.compiler.templates.cpu import gemv, transpose, winograd
 from redkiln.compiler.templates.cpu.attention import CpuAttention, CpuAttentionBackward
-from redkiln.compiler.templates.elementwise import ElementwiseTemplate
+from redkiln.compiler.templates.gpu import transpose as gpu_transpose
 from redkiln.compiler.templates.gpu import winograd as gpu_winograd
 from redkiln.compiler.templates.gpu.attention import Attention
 from redkiln.compiler.templates.gpu.attention_backward import AttentionBackward
@@ -51,7 +51,7 @@ def template_for(job: Job) -> Template[Any]:
 
 
 def _elementwise(job: Job, node: Node) -> Template[Any]:
-    make = ElementwiseTemplate if job.context.target.is_gpu else transpose.template_for
+    make = (gpu_transpose if job.context.target.is_gpu else transpose).template_for
     return make(job.context, job.operand(node), job.result(), job.order())
 
 
