@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from redkiln.codegen import language as k
 from redkiln.compiler.graph import Node
+from redkiln.compiler.graph.index_maps import generic_index
 from redkiln.compiler.graph.ops.attention import ATTENTION_BACKWARD, spelled_out
 from redkiln.compiler.graph.ops.elementwise import EXP
 from redkiln.compiler.graph.ops.reductions import REDUCE, identity
@@ -157,6 +158,11 @@ class LogitSteps(Transform):
     def _place(self, site: Site, masked: bool) -> tuple[Node, Site]:
         node = self._nodes[-1] if masked else self._clear
         return node, site.at((*symbolic.unravel(site.index[0], node.shape[:-2]), *site.index[1:]))
+
+    def loads(self, masked: bool) -> int:
+        node = self._nodes[-1] if masked else self._clear
+        leaves = self._inliner.leaves(node, generic_index(node.shape), self._nodes.__contains__)
+        return sum(len(self._inliner.offsets(*leaf)) for leaf in leaves)
 
     def prefetch(self, site: Site, masked: bool) -> None:
         self._inliner.prefetch(*self._place(site, masked), self._nodes.__contains__)

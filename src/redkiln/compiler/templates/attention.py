@@ -24,6 +24,10 @@ class Transform(ABC):
     only_scales: bool  # But for the masks, it is a product with `scale`.
 
     @abstractmethod
+    def loads(self, masked: bool) -> int:
+        """Of one logit."""
+
+    @abstractmethod
     def prefetch(self, site: Site, masked: bool) -> None: ...
 
     @abstractmethod

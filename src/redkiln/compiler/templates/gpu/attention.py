@@ -165,7 +165,7 @@ class Attention(Template[AttentionConfig]):
                 scores = self._scores(config, q, keys, (0, copy), self._no_scores(config))
             else:
                 scores = self._sliced_scores(config, q, keys, (batch, row, tile * config.tile_n))
-            return self._logits(scores, sites, tiles.is_clear(tile))
+            return self._logits(scores, sites, tiles.is_clear(tile), is_short or tiles.steps == 1)
 
         def weigh(state: Running, logits: Logits, copy: Dim) -> Running:
             state, shares = self._rescale(state, logits)
@@ -277,29 +277,54 @@ class Attention(Template[AttentionConfig]):
         return scores
 
     def _each_run(
-        self, fragments: Fragments, sites: list[list[Site]], change: Callable[[Site, k.Value], k.Value]
+        self,
+        fragments: Fragments,
+        sites: list[list[Site]],
+        change: Callable[[Site, k.Value], k.Value],
+        prefetch: Callable[[Site], None] | None = None,
     ) -> Fragments:
-        run, rest = self.first.c_run, iter(sites)
+        """With `prefetch`, many loads start together. A compiler would save registers, and wait for each in turn."""
+        run, numbers, together = (
+            self.first.c_run,
+            itertools.count(),
+            max(_PREFETCHED // self.first.c_count, 1),
+        )
 
         def changed(fragment: k.Value) -> k.Value:
-            parts = (change(site, fragment[e * run : (e + 1) * run]) for e, site in enumerate(next(rest)))
+            number = next(numbers)
+            if prefetch and number % together == 0:
+                for site in itertools.chain(*sites[number : number + together]):
+                    prefetch(site)
+                k.schedule_fence()
+                k.pin_loads()
+            parts = (change(site, fragment[e * run : (e + 1) * run]) for e, site in enumerate(sites[number]))
             return k.pack([k.splat(part.to(F32), run) for part in parts])
 
         return [list(map(changed, line)) for line in fragments]
 
+    def _prefetcher(self, masked: bool, has_clear: bool) -> Callable[[Site], None] | None:
+        """None if there is nothing to load, given whether it `has_clear`: all that a clear tile needs."""
+        transform = self.attention.logits
+        is_needed = transform.loads(masked) > has_clear * transform.loads(False)
+        return functools.partial(transform.prefetch, masked=masked) if is_needed else None
+
+    def _transform(self, scores: Fragments, sites: list[list[Site]], masked: bool, has_clear: bool) -> Logits:
+        apply = functools.partial(self.attention.logits.apply, masked=masked)
+        return Logits(
+            self._each_run(scores, sites, apply, self._prefetcher(masked, has_clear)), k.constant(1, F32)
+        )
+
     @k.function
-    def _logits(self, scores: Fragments, sites: list[list[Site]], is_clear: Mask) -> Logits:
+    def _logits(self, scores: Fragments, sites: list[list[Site]], is_clear: Mask, has_clear: bool) -> Logits:
         """Most tiles are clear: no mask touches them, and they do not pass the end of the keys."""
         transform, has_masks = self.attention.logits, self.attention.spans is not None
         if transform.only_scales and transform.scale > 0:
             logits = Logits(scores, k.constant(transform.scale, F32))
         else:
-            unmasked = self._each_run(scores, sites, lambda site, x: transform.apply(site, x, masked=False))
-            logits = Logits(unmasked, k.constant(1, F32))
+            logits = self._transform(scores, sites, False, has_clear)
         if not is_clear:
             if has_masks:
-                masked = self._each_run(scores, sites, lambda site, x: transform.apply(site, x, masked=True))
-                logits = Logits(masked, k.constant(1, F32))
+                logits = self._transform(scores, sites, True, True)
             cut = self._each_run(logits.values, sites, lambda site, x: k.where(site.mask, x, -math.inf))
             logits = Logits(cut, logits.factor)
         return logits

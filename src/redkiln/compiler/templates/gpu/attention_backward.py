@@ -134,4 +134,7 @@ class AttentionBackward(Attention):
             weight = self.attention.logits.apply(self._held_inside(site), *both, masked=masked).to(F32)
             return k.where(site.mask, weight, 0.0) if masked else weight
 
-        return self._each_run(scores[0], sites, weigh)
+        prefetch = self._prefetcher(masked, has_clear=True)
+        return self._each_run(
+            scores[0], sites, weigh, prefetch and (lambda site: prefetch(self._held_inside(site)))
+        )
