@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_backend import agree, compiled, spy
 
 from redkiln.errors import InputError
@@ -47,9 +48,36 @@ def test_the_backward_pass_of_attention_is_fused(monkeypatch, kind, home):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     (plan,) = runs[-1][0].program.plans
     templates = [launch.template for launch in plan.launches]
-    # On a GPU PyTorch has no kernel for shared heads in fp32, and takes that attention apart before we see it.
-    expected = (0, 4) if kind == "grouped" and of_result.is_cuda else (3, 0)
-    assert (templates.count("attention_backward"), templates.count("matmul")) == expected
+    assert (templates.count("attention_backward"), templates.count("matmul")) == (3, 0)
+
+
+@pytest.mark.parametrize("kind", ["causal", "strided mask", "grouped", "learnt bias", "shared batch"])
+def test_attention_for_which_pytorch_has_no_kernel(monkeypatch, kind, home):
+    """As on most Radeons. The last two are left in pieces."""
+
+    def attend(q, k, v, mask=None):
+        with sdpa_kernel(SDPBackend.MATH):
+            y = functional.scaled_dot_product_attention(
+                q, k, v, mask, is_causal=mask is None, scale=0.3, enable_gqa=True
+            )
+        return y.view(2, -1)
+
+    shared = 1 if kind == "shared batch" else 2, 2 if kind == "grouped" else 4
+    operands = [
+        torch.randn(n, 261, h, 16).transpose(1, 2).requires_grad_() for n, h in ((2, 4), shared, shared)
+    ]
+    masks = {
+        "strided mask": torch.ones(261, 261).triu(2).T > 0,
+        "learnt bias": torch.randn(4, 261, 261).requires_grad_(),
+    }
+    operands += [masks[kind]] if kind in masks else []
+    runs, of_result, results = spy(monkeypatch, Part, "run"), torch.randn(2, 4 * 261 * 16), []
+    for run in compiled(attend, dynamic=kind == "causal"), attend:
+        y = run(*operands)
+        results.append((y, torch.autograd.grad(y, [x for x in operands if x.requires_grad], of_result)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    templates = [launch.template for part, *_ in runs for launch in part.program.plans[0].launches]
+    assert ("matmul" in templates) == (kind in ("learnt bias", "shared batch"))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -15,7 +15,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode
 
-from redkiln.compiler.frontends.aten import decompositions
+from redkiln.compiler.frontends.aten import decompositions, overrides
 from redkiln.compiler.frontends.aten.reading import name_of, value_of
 from redkiln.errors import InputError, UnsupportedError
 from redkiln.system.allocator import rare_collections
@@ -70,7 +70,7 @@ def _compile_function(options: BackendOptions, graph: fx.GraphModule, examples: 
     # With oneDNN an LSTM stays one opaque operator. Without, PyTorch takes it apart as it does a GRU.
     has_lstm = any(node.target is torch.lstm for node in graph.graph.nodes)
     kernels = torch.backends.mkldnn.flags(False, None, None, None) if has_lstm else contextlib.nullcontext()
-    with kernels, decompositions.bytes_kept_whole():
+    with kernels, overrides.kept_whole():
         compiled = trace(graph, examples)
     return for_any_sharing(compiled, graph, examples, written, functools.partial(_compile_function, options))
 

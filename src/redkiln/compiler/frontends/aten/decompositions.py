@@ -1,17 +1,14 @@
 """How PyTorch takes its thousands of operators apart, into those that the importer has."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 from torch._decomp import core_aten_decompositions, get_decompositions
-from torch._decomp.decompositions import upsample_compute_output_size
-from torch._dispatch.python import no_python_dispatcher
 
+from redkiln.compiler.frontends.aten.overrides import INTERPOLATIONS, interpolation
 from redkiln.compiler.frontends.aten.reading import memory_order
 
 aten = torch.ops.aten
@@ -33,7 +30,6 @@ _FURTHER = (
     "triu_indices", "unbind_copy", "upsample_bicubic2d", "upsample_bilinear2d", "upsample_nearest2d",
     "upsample_trilinear3d",
 )  # fmt: skip
-_INTERPOLATIONS = aten.upsample_bilinear2d, aten.upsample_bicubic2d
 
 _FOR_EACH = (
     "abs", "add", "clamp_max", "clamp_min", "div", "exp", "lerp", "log", "max", "mul", "neg", "pow", "reciprocal",
@@ -43,29 +39,6 @@ _FOR_EACH = (
 
 def _unless_bytes(way: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented if x.dtype == torch.uint8 else way(x, *args, **kwargs)
-
-
-def _interpolation(op: Any, way: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    if x.dtype != torch.uint8:
-        return way(x, *args, **kwargs)
-    if op is op.overloadpacket.vec:
-        size, align_corners, factors = args
-        args = upsample_compute_output_size(x.size(), size, factors), align_corners, *(factors or ())
-    with no_python_dispatcher():
-        return op.overloadpacket.default(x, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def bytes_kept_whole() -> Iterator[None]:
-    """For a trace. Whatever the table says, PyTorch takes interpolation apart, and then rounds uint8 otherwise."""
-    with contextlib.ExitStack() as undo:
-        for op in (getattr(packet, name) for packet in _INTERPOLATIONS for name in ("default", "vec")):
-            undo.callback(op._dispatch_cache.clear)
-            undo.callback(op.py_kernels.update, dict(op.py_kernels))
-            for key in op.py_kernels.keys() & {DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd}:
-                op.py_kernels[key] = functools.partial(_interpolation, op, op.py_kernels[key])
-            op._dispatch_cache.clear()
-        yield
 
 
 def _miopen_batch_norm(*args: Any) -> Any:
@@ -181,9 +154,9 @@ def table() -> dict[Any, Callable[..., Any]]:
         [getattr(aten, n) for n in _FURTHER]
     )
     found = {op: way for op, way in found.items() if op.__name__.partition(".")[0] not in _WHOLE}
-    for packet in _INTERPOLATIONS:
+    for packet in INTERPOLATIONS:
         found[packet.default] = functools.partial(_unless_bytes, found[packet.default])
-        found[packet.vec] = functools.partial(_interpolation, packet.vec, found[packet.vec])
+        found[packet.vec] = functools.partial(interpolation, packet.vec, found[packet.vec])
     found[aten.native_dropout.default] = _dropout
     found[aten.miopen_batch_norm.default] = _miopen_batch_norm
     found[aten.cudnn_grid_sampler.default] = lambda x, grid: aten.grid_sampler_2d(x, grid, 0, 0, True)

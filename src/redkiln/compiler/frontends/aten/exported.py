@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from redkiln.compiler.frontends.aten import decompositions
+from redkiln.compiler.frontends.aten import decompositions, overrides
 from redkiln.compiler.frontends.aten.model import AtenModel
 from redkiln.compiler.frontends.aten.reading import FxReader, as_array, name_of, value_of
 from redkiln.compiler.frontends.aten.syntax import AtenModule, Formula, Ref, Size, axis_symbol
@@ -25,7 +25,7 @@ def read(program: Any) -> Any:
         raise ModelError(
             f"a {type(program).__name__} is not a model. Give what torch.export.export returns, or use {_REMEDY}."
         )
-    with decompositions.bytes_kept_whole():
+    with overrides.kept_whole():
         program = program.run_decompositions(dict(decompositions.table()))
     if changed := [
         x.target for x in program.graph_signature.output_specs if x.kind != OutputKind.USER_OUTPUT
