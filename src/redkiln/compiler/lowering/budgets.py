@@ -11,6 +11,7 @@ from redkiln.compiler.graph.ops.elementwise import Elementwise
 from redkiln.compiler.graph.ops.indexing import GATHER
 from redkiln.compiler.graph.ops.reductions import POOL
 from redkiln.compiler.graph.ops.views import BROADCAST, CONCAT, PAD, PLAIN_VIEWS, is_zero_padding
+from redkiln.compiler.lowering.groups import is_inline
 from redkiln.compiler.lowering.layout import Layouts, is_depthwise
 from redkiln.core import symbolic
 from redkiln.core.targets import Target
@@ -132,5 +133,8 @@ def wants_many_blocks(reduction: Node, layouts: Layouts, target: Target) -> bool
     x, example = reduction.inputs[0], reduction.graph.env.example
     is_across = layouts.order(x)[-1] not in reduction.attrs["axes"]
     blocks = max(example(symbolic.product(reduction.shape)) // (16 if is_across else 1), 1)
+    # Where rows alternate in pieces, as the groups of channels-last data do, a block wastes much of what it loads.
+    is_turned = layouts.order(x)[-1] != x.rank - 1 and x.shape[-1] != 1
+    waste = 2 if not is_across and (is_turned or layouts.buried_axis(x, is_inline)) else 1
     idle = 1 - blocks / target.compute_units
-    return target.is_gpu and example(symbolic.product(x.shape)) / blocks * idle >= _LONG_ROW
+    return target.is_gpu and example(symbolic.product(x.shape)) / blocks * idle * waste >= _LONG_ROW

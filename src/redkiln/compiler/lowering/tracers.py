@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 from redkiln.codegen import ir
@@ -33,6 +34,7 @@ _MOST = 8
 _KERNELS_EACH = 24  # It takes as long to start a tracer as to trace so many small kernels,
 _PRODUCT = 6  # and a product counts as so many.
 _SECONDS = 600
+_ALONE = {settings.WORKERS.variable: "1", "OPENBLAS_NUM_THREADS": "1"}
 
 _job: list[Any] = []  # in a tracer: the tasks, and how to choose and to compile
 
@@ -62,7 +64,7 @@ def tracing(
     if count <= 0 or not (job := _packed(shared, choose, compile)):
         yield take
         return
-    children, own = [Child(environ={settings.WORKERS.variable: "1"}) for _ in range(count)], threading.local()
+    children, own = [Child(environ=_ALONE) for _ in range(count)], threading.local()
     idle = children.copy()
 
     def start() -> None:
@@ -109,7 +111,7 @@ def _receive(source_key: str, job: bytes) -> bool:
 
 
 @rare_collections()
-def _build(number: int, folder: Any) -> _Made | None:
+def _build(number: int, folder: Path) -> _Made | None:
     tasks, choose, compile = _job
     task: GroupTask = tasks[number]
     env, buffers = task.analysis.graph.env, task.analysis.buffers

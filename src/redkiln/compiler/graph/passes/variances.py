@@ -16,7 +16,7 @@ from redkiln.core import dtypes
 from redkiln.core.symbolic import ceildiv, product
 
 # Elements of a row, and of all rows. Less stays in a cache, and a second pass costs no more than the sample.
-_LONG_ROW, _LARGE = 1 << 16, 1 << 22
+_LONG_ROW, _LARGE = 1 << 15, 1 << 21
 _STRIDE = 251  # a prime, so that no common period of the data matches it
 
 

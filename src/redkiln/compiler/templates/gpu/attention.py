@@ -21,12 +21,13 @@ from redkiln.compiler.templates.operands import Result
 from redkiln.compiler.templates.sites import Mask, Site, clamped, element
 from redkiln.compiler.templates.template import Context, Geometry, Template, block_indices, ever_leaner
 from redkiln.core.dtypes import F32
-from redkiln.core.symbolic import Dim, Shape, ceildiv
+from redkiln.core.symbolic import Dim, Shape, alignment, ceildiv
 
 Fragments = list[list[k.Value]]
 _PREFETCHED = 32  # logits of one lane, whose masks and biases it can hold in registers
 _DEEPEST = 256  # of a head whose queries stay in shared memory, and whose sums fit a wave's registers
 _SLICE_BYTES = 128
+_CACHED_KEYS = 8 << 20  # bytes, with their values
 _GROWN_KEYS = 2048  # for which a kernel is chosen, if a cache that grows has fewer so far
 
 
@@ -105,12 +106,21 @@ class Attention(Template[AttentionConfig]):
             kind(self.v, self.second, self.value_depth, config.tile_n, v_copies),
         ]
 
+    def _heads_together(self) -> int:
+        """Their longest blocks all start first, so that none of those ends the launch alone. Their keys stay cached."""
+        problem = self.attention
+        each = max(self.example(self.key_count), 1) * (self.depth + self.value_depth) * problem.dtype.itemsize
+        most, heads = _CACHED_KEYS // each if problem.spans else 0, alignment(problem.q.shape[0])
+        return max((n for n in range(1, min(most, heads) + 1) if heads % n == 0), default=1)
+
     def emit(self, config: AttentionConfig) -> None:
         problem = self.attention
         downs = ceildiv(problem.q.shape[1], config.tile_m)
-        batch, down, value_slice, part = block_indices(
-            problem.q.shape[0], downs, self.value_slices, config.split_kv
+        together = self._heads_together()
+        bunch, down, head, value_slice, part = block_indices(
+            problem.q.shape[0] // together, downs, together, self.value_slices, config.split_kv
         )
+        batch = bunch * together + head
         if problem.spans:
             down = k.index(downs - 1 - down, downs)  # A causal mask leaves the last queries the most work.
         if problem.spans or self.depth_slices > 1:  # These read before their loaders do.

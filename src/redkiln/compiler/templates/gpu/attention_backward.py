@@ -58,6 +58,10 @@ class AttentionBackward(Attention):
     def configs(self) -> list[AttentionConfig]:
         return self.space.ordered()
 
+    def _heads_together(self) -> int:
+        """Where the rows are keys, the longest blocks lie at the other end."""
+        return 1
+
     def _attend(
         self, config: AttentionConfig, corner: Shape, tiles: KeyTiles, parts: Parts | None = None
     ) -> None:
