@@ -7,6 +7,7 @@ import os
 import statistics
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -21,7 +22,10 @@ REPLAYS = 200
 PROFILES = {"full": "0", "portable": "1"}  # with their REDKILN_PORTABLE
 CACHES = "REDKILN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 
+FIRST_CALLS = 4  # that are timed at once
+
 _prepared = []  # in a job's process, the function that measures
+_shared = {}  # and what it shares with the others: who is still loading, and the turns at a first call
 
 
 def load_model(folder, name):
@@ -67,9 +71,11 @@ def in_turn(prepare, jobs, options):
     """
     with contextlib.ExitStack() as stack:
         started, results, start = {}, {}, time.perf_counter()
+        context = multiprocessing.get_context("spawn")
+        shared = context.Barrier(len(jobs)), context.Semaphore(FIRST_CALLS)
         for job, variables in jobs.items():
             folder = stack.enter_context(tempfile.TemporaryDirectory())
-            pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            pool = stack.enter_context(ProcessPoolExecutor(1, context, _share, shared))
             with mock.patch.dict(os.environ, {name: f"{folder}/{name}" for name in CACHES} | variables):
                 started[pool.submit(_prepare, prepare, *job, options)] = job, pool
         for ready in as_completed(started):
@@ -83,8 +89,29 @@ def in_turn(prepare, jobs, options):
         return results
 
 
+def _share(loading, turns):
+    _shared.update(loading=loading, turns=turns)
+
+
 def _prepare(prepare, *arguments):
-    _prepared.append(prepare(*arguments))
+    try:
+        _prepared.append(prepare(*arguments))
+    finally:
+        _wait_for_all()
+
+
+def _wait_for_all():
+    if loading := _shared.pop("loading", None):
+        with contextlib.suppress(threading.BrokenBarrierError):  # A job has crashed.
+            loading.wait(600)
+
+
+def first_call(call):
+    """Its result and its seconds, once all jobs have loaded, and beside few others."""
+    _wait_for_all()
+    with _shared["turns"]:
+        start = time.perf_counter()
+        return call(), time.perf_counter() - start
 
 
 def _measure():

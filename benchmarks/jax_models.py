@@ -11,11 +11,10 @@ with cuDNN's attention, which a program has to ask for.
 
 import argparse
 import functools
-import time
 
 import jax
 import numpy as np
-from harness import in_turn, kernel_times, require_close, wall_seconds
+from harness import first_call, in_turn, kernel_times, require_close, wall_seconds
 from jax_networks import NETWORKS, first_state, step
 
 import redkiln.pjrt
@@ -44,10 +43,7 @@ def prepare(name, side, options):
     def wait():
         losses[-1].block_until_ready()
 
-    start = time.perf_counter()
-    call()
-    wait()
-    first = time.perf_counter() - start
+    _, first = first_call(lambda: (call(), wait()))
     wall_seconds(call, wait, 4)
 
     def measure():

@@ -3,10 +3,9 @@
     python benchmarks/torch_models.py [NAME ...] [--sides redkiln inductor onnx]
     python benchmarks/torch_models.py bert --tiny --device cpu      # to try the script
 
-The models have their real widths, random weights and few layers. The last four need diffusers. All compile at once
-with empty caches, so name few where the first call matters; they are then timed in turn. "ms" is the wall time of a
-call in a loop, and "host" the time until it returns. The side "onnx" is redkiln on the same model from
-`torch.onnx.export`, with constant weights, on the device's clock.
+The models have their real widths, random weights and few layers. The last four need diffusers. First calls have empty
+caches, and run four at a time. "ms" is the wall time of a call in a loop, and "host" the time until it returns. The
+side "onnx" is redkiln on the same model from `torch.onnx.export`, with constant weights, on the device's clock.
 The name "call" times what a call adds to PyTorch's own.
 """
 
@@ -15,11 +14,10 @@ import copy
 import pkgutil
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import torch
-from harness import geometric_mean, in_turn, require_close, wall_seconds
+from harness import first_call, geometric_mean, in_turn, require_close, wall_seconds
 
 import redkiln
 
@@ -122,9 +120,7 @@ def our_backend(*arguments, **options):
 def through_compile(model, feed, expected, side, device):
     wait, backend = torch.get_device_module(device).synchronize, our_backend if side == "redkiln" else side
     run = torch.compile(model, backend=backend, mode="reduce-overhead", fullgraph=True)
-    start = time.perf_counter()
-    found = run(**feed)[0].cpu().numpy()
-    first = time.perf_counter() - start
+    found, first = first_call(lambda: run(**feed)[0].cpu().numpy())
     error = require_close(side, [found], [expected], 2e-2)
 
     def call():
