@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from redkiln.codegen.language import Value, constant, function, math, where
 from redkiln.codegen.language.values import binary, unify
+from redkiln.compiler.templates.sites import fold
 from redkiln.core.dtypes import BOOL, FLOATS, SIGNED
 
 
@@ -47,7 +48,8 @@ def _power(a: Value, b: Value) -> Value:
         for bit in reversed(f"{b.constant:b}"):
             result, square = result * square if bit == "1" else result, square * square
         return result
-    for _ in range(8 * a.dtype.itemsize):
+    rest = where(b < 0, b & 1, b)
+    while fold(rest, operator.or_) != 0:
         result, square, rest = where(rest & 1 != 0, result * square, result), square * square, rest >> 1
     return where((b < 0) & (abs(a) != 1), 0, result)
 

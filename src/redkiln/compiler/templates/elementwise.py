@@ -18,6 +18,7 @@ from redkiln.core import symbolic
 from redkiln.core.symbolic import Applied, Dim, Shape, ceildiv, product
 from redkiln.core.symbolic.expr import terms_of
 
+_FEW_VECTORS = 5  # in a row, whose masked last one then sets the pace
 _MANY_ROWS = 32  # Whole ones can be shared evenly among a CPU's threads.
 
 
@@ -164,7 +165,7 @@ class ElementwiseTemplate(Itemwise):
             return vectors
         width = vector_width(self.context, length, 4, registers=max(4 // itemsize, 1))
         peeled = replace(vectors, width=width, step=width, interior=max(length // width - 2, 0))
-        is_ragged = length % width and not peeled.interior and not self.target.masked_stores
+        is_ragged = length % width and length < _FEW_VECTORS * width and not self.target.masked_stores
         pays = length > width and (itemsize < 4 or is_ragged or not vectors.follow(self.source))
         return peeled if pays and peeled.follow(self.source, self.result) else vectors
 
