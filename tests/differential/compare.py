@@ -60,7 +60,7 @@ def difference(case, tensor, feed, actual):
     if not tensor.exact and not close.all() and (found := truth_of(case, tensor.name, feed)):
         truth, slack = found
         # It settles only how numbers were rounded, not where an infinity or a NaN belongs.
-        close |= np.isfinite(expected) & (np.abs(actual - truth) <= tolerance + slack)
+        close |= np.isfinite(expected) & np.isfinite(truth) & np.isclose(actual, truth, 0, tolerance + slack)
     if tensor.signed and expected.dtype.kind == "f":
         close &= (np.signbit(actual) == np.signbit(expected)) | (expected != 0)
     if close.all():
