@@ -19,7 +19,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as trees
 
-from redkiln.compiler.frontends.aten import decompositions
+from redkiln.compiler.frontends.aten import decompositions, overrides
 from redkiln.compiler.frontends.aten.model import AtenModel
 from redkiln.compiler.frontends.aten.reading import as_array
 from redkiln.compiler.graph import Graph
@@ -132,6 +132,7 @@ def verdict(op, dtype, count, kernels=False, gradients=False, device="cpu", seed
     chosen = random.Random(seed).sample(samples, min(count, len(samples)))
     with (
         warnings.catch_warnings(),
+        overrides.kept_whole(),
         mock.patch.object(assembly, "Part", assembly.Part if kernels else Evaluated),
     ):
         warnings.simplefilter("ignore")

@@ -86,6 +86,16 @@ def test_bytes_are_interpolated_by_pytorch_and_floats_by_us(mode, monkeypatch):
     agree(resize, image / 255)
 
 
+@pytest.mark.filterwarnings("ignore:redkiln leaves")
+def test_spaced_integers_are_rounded_as_in_eager():
+    def function(x):
+        spaced = [torch.linspace(*ends, 50, dtype=x.dtype) for ends in ((0, 7), (-2.5, 4.3), (x[0], x[1]))]
+        return [y + x[0] for y in (*spaced, torch.logspace(0, 9, 50, dtype=x.dtype))]
+
+    x = torch.tensor([0, 16777219])
+    torch.testing.assert_close(compiled(function, strict=False)(x), function(x), rtol=0, atol=0)
+
+
 @torch.no_grad()
 def test_kernels_read_weights_early_as_they_do_constants(monkeypatch):
     """The simulator fails a kernel that touches anything else before the previous one has ended."""

@@ -49,3 +49,11 @@ def test_gradients_of_normalised_weights_and_repeated_edges(dim):
         torch.autograd.grad(run(x).square().sum(), operands) for run in (compiled(model), model)
     )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_gradient_of_a_product_with_a_complex_number():
+    def function(x):
+        return torch.fft.irfft(torch.fft.rfft(x) * (1 + 2j) / (3 - 1j)).sin().sum()
+
+    x = torch.randn(3, 8, requires_grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in (compiled(function), function)))

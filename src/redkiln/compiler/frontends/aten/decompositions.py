@@ -41,6 +41,14 @@ def _unless_bytes(way: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs
     return NotImplemented if x.dtype == torch.uint8 else way(x, *args, **kwargs)
 
 
+def _unless_whole(
+    way: Callable[..., Any], *args: Any, dtype: torch.dtype | None = None, **kwargs: Any
+) -> Any:
+    """For spaced integers, which PyTorch's decomposition and each of its kernels round in their own way."""
+    is_whole = dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
+    return NotImplemented if is_whole else way(*args, dtype=dtype, **kwargs)
+
+
 def _miopen_batch_norm(*args: Any) -> Any:
     """In training it updates the statistics, though its schema does not say so."""
     *_, training, _momentum, _epsilon = args
@@ -154,6 +162,8 @@ def table() -> dict[Any, Callable[..., Any]]:
         [getattr(aten, n) for n in _FURTHER]
     )
     found = {op: way for op, way in found.items() if op.__name__.partition(".")[0] not in _WHOLE}
+    for op in [op for op in found if op.__name__.startswith(("linspace.", "logspace."))]:
+        found[op] = functools.partial(_unless_whole, found[op])
     for packet in INTERPOLATIONS:
         found[packet.default] = functools.partial(_unless_bytes, found[packet.default])
         found[packet.vec] = functools.partial(interpolation, packet.vec, found[packet.vec])

@@ -92,8 +92,9 @@ def _polar(out: Expected, size: Node, angle: Node) -> Pair:
     return Pair(ew.COS(out.wide(angle)), ew.SIN(out.wide(angle))).each(b.mul, out.wide(size))
 
 
-def _conjugate(out: Expected, z: Pair) -> Pair:
-    return Pair(z.real, ew.NEG(z.imag))
+def _conjugate(out: Expected, z: Pair | complex) -> Pair:
+    real, imag = _pair(out, z)
+    return Pair(real, ew.NEG(imag))
 
 
 def _along(x: Node, axis: int, length: Dim, inverse: bool, onesided: bool = False) -> Node:
