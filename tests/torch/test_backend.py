@@ -96,6 +96,11 @@ def test_spaced_integers_are_rounded_as_in_eager():
     torch.testing.assert_close(compiled(function, strict=False)(x), function(x), rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:redkiln leaves")
+def test_what_pytorch_runs_keeps_its_conjugations_in_the_first_call():
+    agree(lambda z: torch.linalg.pinv(z + 1) * 2, torch.randn(2, 6, 3, dtype=torch.complex64), strict=False)
+
+
 @torch.no_grad()
 def test_kernels_read_weights_early_as_they_do_constants(monkeypatch):
     """The simulator fails a kernel that touches anything else before the previous one has ended."""

@@ -51,9 +51,10 @@ def test_gradients_of_normalised_weights_and_repeated_edges(dim):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_the_gradient_of_a_product_with_a_complex_number():
+def test_gradients_through_a_complex_number_and_a_complex_norm():
     def function(x):
-        return torch.fft.irfft(torch.fft.rfft(x) * (1 + 2j) / (3 - 1j)).sin().sum()
+        z = torch.fft.rfft(x) * (1 + 2j) / (3 - 1j)
+        return torch.fft.irfft(z).sin().sum() + torch.linalg.vector_norm(z, torch.inf, 1).sum()
 
-    x = torch.randn(3, 8, requires_grad=True)
+    x = torch.randn(30, 8, requires_grad=True)
     torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in (compiled(function), function)))

@@ -14,6 +14,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from redkiln.compiler.frontends.aten import decompositions, overrides
 from redkiln.compiler.frontends.aten.reading import name_of, value_of
@@ -102,9 +103,18 @@ def _compile_module(
         _named.update(new)
         warnings.warn(f"redkiln leaves to PyTorch: {_listed(new)}.", stacklevel=1)
     bodies = {node: _compile_module(options, value_of(node), (), ()) for node in partition.bodies}
-    return assemble(
+    function = assemble(
         module, partition, place_for(home, options.device), options.precision, guarded, weights, bodies
     )
+    return functools.partial(_unwatched, function) if partition.refused else function
+
+
+def _unwatched(function: Function, *args: Any) -> Any:
+    """PyTorch watches a first call through a mode under which its kernels, such as pinv's, lose conjugations."""
+    if type(_get_current_dispatch_mode()).__name__ != "_AnalyzeCustomOpInputOutputMode":
+        return function(*args)
+    with _pop_mode_temporarily():
+        return function(*args)
 
 
 def _describe_redraws(graph: fx.Graph) -> None:

@@ -97,6 +97,11 @@ def _conjugate(out: Expected, z: Pair | complex) -> Pair:
     return Pair(real, ew.NEG(imag))
 
 
+def _norm(out: Expected, z: Pair, *args: Any, **kwargs: Any) -> Node:
+    """The gradient of an extreme compares it with our `abs`, whose last bit may not be PyTorch's."""
+    return implementation("linalg_vector_norm")(out, _formula("abs", out, z), *args, **kwargs)
+
+
 def _along(x: Node, axis: int, length: Dim, inverse: bool, onesided: bool = False) -> Node:
     """`x` has its parts along its last axis."""
     return b.move_axis(fourier.transform(b.move_axis(x, axis, -2), length, inverse, onesided), -2, axis)
@@ -141,6 +146,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "view_as_real": lambda out, z: interleaved(z),
     "angle": lambda out, z: ew.ATAN2(z.imag, z.real),
     "reciprocal": lambda out, z: _div(out, 1, z),
+    "linalg_vector_norm": _norm,
     "mul": _mul,
     "div": _div,
     "polar": _polar,
