@@ -70,7 +70,7 @@ class Costs(NamedTuple):
     solo: float = 0  # the share of its products for which a wave waits, where it has a scheduler to itself
     last_round: float = 0.7  # the share of their time that blocks missing from it still take
     pairs: float = 0  # 128 pairs of Winograd's results
-    drain: float = 0  # a step whose wgmmas must all end before the next step's start
+    drain: float = 0  # a step that waits for all its wgmmas, where no other block on the unit fills the gap
 
 
 _COPYING = Costs(
@@ -136,7 +136,7 @@ def _cycles(c: Costs, target: Target, engine: Engine, t: np.recarray, work: Work
     )
     issue = c.step + work.loads * c.load + np.where(t.grouped, 0, engine_steps * work.taps * c.engine_step)
     lag = t.grouped & (t.stages >= 4)
-    issue = issue + (t.stages == 1) * lines * c.refill + (t.grouped - lag) * c.drain
+    issue = issue + (t.stages == 1) * lines * c.refill + (t.grouped - lag) * (resident == 1) * c.drain
 
     # One block
     ahead = (
