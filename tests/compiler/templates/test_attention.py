@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from models import Model, assert_close, check, reference, templates
+from random_configs import compile_with
 
 import redkiln
 from redkiln.compiler.hooks import watching
@@ -123,13 +124,17 @@ def test_deep_heads_are_fused(device, precision, depth, value_depth):
     assert templates(check(m.proto(result), m.feed, device, precision)) == ["attention"]
 
 
-@pytest.mark.parametrize("depth", [64, 128])
-def test_long_attentions_on_hopper_use_wgmma(depth, monkeypatch):
+@pytest.mark.parametrize("depth, warpgroups", [(64, 1), (128, 1), (384, 2), (512, 1), (512, 2)])
+def test_long_attentions_on_hopper_use_wgmma(depth, warpgroups, monkeypatch):
     monkeypatch.setattr(attention_space, "_LONG", 0)
     m = Model(opset=23)
     q, keys, v = (m.input(value=np.float16(m.noise(1, 1, n, depth))) for n in (QUERIES, KEYS, KEYS))
     proto = m.proto(m.Attention(q, keys, v, VISIBLE["window"]))
-    program = redkiln.compile(proto, "sim:sm_90")
+
+    def choose(template):
+        return next(x for x in template.ranked if getattr(x, "waves_m", 4 * warpgroups) == 4 * warpgroups)
+
+    program = compile_with(choose, proto, "sim:sm_90")
     assert_close(program.run(m.feed), reference(proto, m.feed), 3e-3)
     assert program.kernels[-1].config["wgmma"]
 

@@ -58,12 +58,11 @@ class Attention(Template[AttentionConfig]):
         self.v = TileSource(problem.v, engine, self.target)
         depth, value_depth = map(context.env.specialise, (problem.q.shape[2], problem.v.shape[1]))
         # Deeper queries pass through shared memory in slices, and each slice of deeper values has its own blocks.
-        self.depth_slices = (
-            1 if depth <= _DEEPEST else math.ceil(depth * problem.dtype.itemsize / _SLICE_BYTES)
-        )
         self.value_slices = math.ceil(value_depth / _DEEPEST)
-        self.depth = math.ceil(depth / self.depth_slices / self.first.depth) * self.first.depth
         self.value_depth = math.ceil(value_depth / self.value_slices / 16) * 16
+        slices = math.ceil(depth * problem.dtype.itemsize / _SLICE_BYTES)
+        self.depth_slices = 1 if self._holds_queries(depth) else slices
+        self.depth = math.ceil(depth / self.depth_slices / self.first.depth) * self.first.depth
         self.key_count = problem.keys.shape[1]
         self.direct = _weights_in_place(engine)
         heads, queries, keys = map(self.example, (*problem.q.shape[:2], self.key_count))
@@ -83,6 +82,9 @@ class Attention(Template[AttentionConfig]):
         self.row_of = [sorted(set(rows)).index(row) for row in rows]
         masks = (1 << bit for bit in range(engine.wave_size.bit_length() - 1))
         self.partners = [mask for mask in masks if engine.c_layout(mask, 0)[0] == rows[0]]
+
+    def _holds_queries(self, depth: int) -> bool:
+        return depth <= _DEEPEST
 
     def configs(self) -> list[AttentionConfig]:
         whole = self.space.ordered()

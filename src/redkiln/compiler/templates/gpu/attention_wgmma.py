@@ -13,12 +13,19 @@ _ROWS = 64  # of one instruction
 
 
 class WgmmaAttention(Attention):
+    def _suits(self, depth: int) -> bool:
+        can_copy = all(x.can_copy for x in (self.q, self.keys, self.v))
+        return (
+            can_copy and self.attention.dtype.itemsize == 2 and depth % PANEL == self.value_depth % PANEL == 0
+        )
+
+    def _holds_queries(self, depth: int) -> bool:
+        """Hopper's shared memory has room for those of any head."""
+        return super()._holds_queries(depth) or self._suits(depth)
+
     def configs(self) -> list[AttentionConfig]:
         others = super().configs()
-        is_whole = self.depth % PANEL == self.value_depth % PANEL == 0 and self.depth_slices == 1
-        if not (
-            is_whole and self.space.async_copy and self.q.can_copy and self.attention.dtype.itemsize == 2
-        ):
+        if not self._suits(self.depth) or self.depth_slices > 1:
             return others
         # On an H200 the fastest are small blocks, three or four to a unit: one's softmax hides the others' products.
         loops = (
@@ -31,7 +38,18 @@ class WgmmaAttention(Attention):
             for warpgroups in (1, 2)
             for keys, stages, interleaved in loops
         ]
+        own = [x for x in own if self._shared_bytes(x) <= self.target.shared_bytes]
+        heads, queries, _ = self.space.sizes
+        # Where one block fills a unit, a second warpgroup has to do the hiding.
+        if 2 * self._shared_bytes(own[0]) > self.target.shared_bytes_per_unit:
+            own.sort(key=lambda x: x.tile_m, reverse=heads * queries > _ROWS * self.target.compute_units)
         return own + others if self.space.is_long and self.space.sizes[1] >= _ROWS else others + own
+
+    def _shared_bytes(self, config: AttentionConfig) -> int:
+        """Its tiles have no padding."""
+        return 2 * (
+            config.tile_m * self.depth + config.stages * config.tile_n * (self.depth + self.value_depth)
+        )
 
     def _tiles(self, config: AttentionConfig, kind: type[LoadedTile] = LoadedTile) -> list[LoadedTile]:
         return super()._tiles(config, WgmmaTile if config.wgmma else kind)
