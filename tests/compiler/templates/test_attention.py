@@ -124,7 +124,9 @@ def test_deep_heads_are_fused(device, precision, depth, value_depth):
     assert templates(check(m.proto(result), m.feed, device, precision)) == ["attention"]
 
 
-@pytest.mark.parametrize("depth, warpgroups", [(64, 1), (128, 1), (384, 2), (512, 1), (512, 2)])
+@pytest.mark.parametrize(
+    "depth, warpgroups", [(40, 1), (64, 1), (72, 2), (128, 1), (160, 1), (384, 2), (512, 1), (512, 2)]
+)
 def test_long_attentions_on_hopper_use_wgmma(depth, warpgroups, monkeypatch):
     monkeypatch.setattr(attention_space, "_LONG", 0)
     m = Model(opset=23)

@@ -1,23 +1,41 @@
 """Long attentions on Hopper. Both products are wgmma's, and the weights go into the second from registers."""
 
+import dataclasses
 from typing import Any
 
 from redkiln.codegen import language as k
+from redkiln.compiler.templates.attention import AttentionProblem
 from redkiln.compiler.templates.gpu.attention import Attention, Fragments
 from redkiln.compiler.templates.gpu.attention_space import AttentionConfig
 from redkiln.compiler.templates.gpu.tiles import LoadedTile
 from redkiln.compiler.templates.gpu.wgmma import PANEL, WgmmaTile
+from redkiln.compiler.templates.template import Context
 from redkiln.core.symbolic import Dim
 
 _ROWS = 64  # of one instruction
 
 
 class WgmmaAttention(Attention):
+    def __init__(self, context: Context, problem: AttentionProblem) -> None:
+        super().__init__(context, problem)
+        self._used_depth = self.depth
+        depth, value_depth = (-(-n // PANEL) * PANEL for n in (self.depth, self.value_depth))
+        # Heads of 40 or 72 are quicker in whole panels, with the rest zero, than without wgmma.
+        is_full_enough = 2 * (self.depth + self.value_depth) > depth + value_depth
+        if self._pays and self._can_copy and is_full_enough and self.depth_slices == self.value_slices == 1:
+            self.depth, self.value_depth = depth, value_depth
+            self.space = dataclasses.replace(self.space, depth=depth, value_depth=value_depth)
+
+    @property
+    def _pays(self) -> bool:
+        return self.space.is_long and self.space.sizes[1] >= _ROWS
+
+    @property
+    def _can_copy(self) -> bool:
+        return all(x.can_copy for x in (self.q, self.keys, self.v)) and self.attention.dtype.itemsize == 2
+
     def _suits(self, depth: int) -> bool:
-        can_copy = all(x.can_copy for x in (self.q, self.keys, self.v))
-        return (
-            can_copy and self.attention.dtype.itemsize == 2 and depth % PANEL == self.value_depth % PANEL == 0
-        )
+        return self._can_copy and depth % PANEL == self.value_depth % PANEL == 0
 
     def _holds_queries(self, depth: int) -> bool:
         """Hopper's shared memory has room for those of any head."""
@@ -43,7 +61,7 @@ class WgmmaAttention(Attention):
         # Where one block fills a unit, a second warpgroup has to do the hiding.
         if 2 * self._shared_bytes(own[0]) > self.target.shared_bytes_per_unit:
             own.sort(key=lambda x: x.tile_m, reverse=heads * queries > _ROWS * self.target.compute_units)
-        return own + others if self.space.is_long and self.space.sizes[1] >= _ROWS else others + own
+        return own + others if self._pays else others + own
 
     def _shared_bytes(self, config: AttentionConfig) -> int:
         """Its tiles have no padding."""
@@ -60,7 +78,7 @@ class WgmmaAttention(Attention):
         if not config.wgmma:
             return super()._scores(config, q, keys, copies, scores)
         top = self.space.grid(config).place()[1] // 4 * _ROWS
-        columns = range(0, self.depth, self.first.depth)
+        columns = range(0, self._used_depth, self.first.depth)
         return self._products(
             [(q.operand_at(0, top, x), keys.operand_at(copies[1], 0, x)) for x in columns], scores
         )
