@@ -172,7 +172,8 @@ def main():
     parser.add_argument("--tiny", action="store_true", help="the tests' small models")
     options = parser.parse_args()
     jobs = {(name, side): {} for name in options.names for side in options.sides}
-    for job in ("llama", "onnx"), ("call", "onnx"), ("call", "inductor"):  # PyTorch exports no static cache.
+    # PyTorch exports no static cache, and takes minutes for Flux.
+    for job in ("llama", "onnx"), ("flux", "onnx"), ("call", "onnx"), ("call", "inductor"):
         jobs.pop(job, None)
     results = in_turn(prepare, jobs, options)
     for job, figures in results.items():
