@@ -157,3 +157,25 @@ def test_a_cache_that_is_fed_back_never_comes_to_the_host(machine, monkeypatch):
         np.testing.assert_allclose(logits.numpy(), reference.step(feed), atol=1e-3)
     assert [x.shape for x in read if x.nbytes] == [(1, 3, 50), (1, 1, 50), (1, 1, 50)]
     np.testing.assert_allclose(cache[0].numpy(), reference.cache["past_0_key"], atol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["grouped_fixed", "scatter"])
+def test_a_cache_that_is_both_past_and_present_keeps_its_memory(machine, form):
+    machine("cuda")
+    proto = decoder(form, layers=1)
+    session = ort.InferenceSession(proto.SerializeToString(), providers=["CUDAExecutionProvider"])
+    reference, binding = Reference(proto), session.io_binding()
+    cache = {name: ort.OrtValue.ortvalue_from_numpy(x, "cuda", 0) for name, x in reference.cache.items()}
+    binding.bind_output("logits")
+    for name, value in cache.items():
+        binding.bind_ortvalue_input(name, value)
+        binding.bind_output(
+            name.replace("past", "present"), "cuda", 0, np.float32, value.shape(), value.data_ptr()
+        )
+    for feed in feed_for([3, 4, 5], 0), feed_for([6], 3), feed_for([7], 4):
+        for name, array in feed.items():
+            binding.bind_cpu_input(name, array)
+        session.run_with_iobinding(binding)
+        np.testing.assert_allclose(binding.get_outputs()[0].numpy(), reference.step(feed), atol=1e-3)
+    for name, value in cache.items():
+        np.testing.assert_allclose(value.numpy(), reference.cache[name], atol=1e-4)
