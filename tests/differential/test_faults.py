@@ -127,3 +127,7 @@ def test_a_softmax_along_an_axis_of_one_element_or_none(is_kept):
     feed = {"keep": np.array([is_kept]), "x": noise(1, 2, 9)}
     results = redkiln.compile(parse(text, zero=np.int64([0])), "sim:gfx1100").run(feed)
     np.testing.assert_array_equal(results["y"], np.zeros((int(is_kept), 2, 9), np.float32), strict=True)
+
+
+def test_a_wide_masked_load_whose_upper_half_is_never_read():
+    assert examine(202477, ["cpu:x86-64-v3"], 0) is None

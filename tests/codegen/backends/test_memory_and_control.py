@@ -185,3 +185,28 @@ def test_dividing_by_a_masked_load_leaves_the_mask_alone(machine, small):
         small=small,
     )
     assert out.tolist() == [[60, 30, 20, 15, 12] + [0] * 59, [1] * 5 + [0] * 59]
+
+
+@pytest.mark.parametrize("dtype", [I8, F32, F64], ids=str)
+@pytest.mark.parametrize("width", [4, 8, 16, 32])
+def test_masks_that_are_partly_known_when_compiling(machine, dtype, width):
+    """LLVM 22 crashed, or loaded regardless, where it split a vector and one part's mask was all false."""
+    rng, places = np.random.default_rng(width), np.arange(width)
+    spans = np.sort(rng.integers(0, width + 1, (12, 2)))
+    spans[:3] = (0, width // 3), (width - width // 3, width), (0, 1)
+    known, used = (places >= spans[:, :1]) & (places < spans[:, 1:]), rng.integers(1, width + 1, len(spans))
+    used[:3] = width // 2 + 1, width, width
+    x, flags = rng.integers(1, 100, width).astype(dtype), np.array([True, False])
+    loaded, stored = np.zeros((2, 2, len(spans), width), dtype)
+
+    def body(x, flags, loaded, stored):
+        for number, (turn, case) in enumerate(np.ndindex(2, len(spans))):
+            mask = k.pack(known[case].tolist()) & flags.load(turn)
+            value = k.where(mask, x.load(0, mask=mask), x.load(0))
+            loaded.store(number * width, value[: used[case]])
+            stored.store(number * width, x.load(0, width), mask)
+
+    machine.run(body, x, flags, loaded, stored)
+    masks = known & flags[:, None, None]
+    np.testing.assert_array_equal(loaded, np.where(masks, x, x[0]) * (places < used[:, None]))
+    np.testing.assert_array_equal(stored, masks * x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from redkiln.codegen.backends.llvm import conversions
 from redkiln.codegen.backends.llvm.dialect import Access, Dialect
@@ -133,12 +134,20 @@ class Host(Dialect):
         w, mask, access = self.writer, access.mask, self._anywhere(access)
         if mask is None or access.coherent:
             return super().load(access)
+        if mask.width > 1 and access.size > self.target.vector_bytes:
+            return w.pack([self.load(piece) for piece, _ in self._halves(access, mask)])
         pointer, kind = self.pointer(access), type_name(access.element, access.width)
         if mask.width > 1:
             return self._load_some(access, pointer, mask)
         self._zero_bytes = max(self._zero_bytes, access.size)
         pointer = w.select(mask, pointer, Value("ptr", 1, "@zeros$"))
         return w.value(access.element, access.width, f"load {kind}, {pointer}, align {access.align}")
+
+    def _halves(self, access: Access, mask: Value) -> Iterator[tuple[Access, range]]:
+        """Where LLVM 22 splits a load itself, and a part's mask is all false, it crashes or loads regardless."""
+        for piece in self.pieces(access._replace(mask=None), access.size // 2):
+            places = range(piece.offset - access.offset, piece.offset - access.offset + piece.width)
+            yield piece._replace(mask=self.writer.extract(mask, places)), places
 
     def _load_some(self, access: Access, pointer: Value, mask: Value) -> Value:
         w, zero = self.writer, Value(access.element, access.width, "zeroinitializer")
@@ -171,13 +180,13 @@ class Host(Dialect):
             w.call_void("masked.store", value, f"ptr align {access.align} {self.pointer(access).name}", mask)
 
         def halves() -> None:
-            for piece, part in self.store_pieces(access._replace(mask=None), value, access.size // 2):
-                start = piece.offset - access.offset
-                self.store(piece._replace(mask=w.extract(mask, range(start, start + piece.width))), part)
+            for piece, places in self._halves(access, mask):
+                self.store(piece, w.extract(value, places))
 
+        is_wide = access.size > self.target.vector_bytes
         if self.target.masked_stores:
-            return masked()
-        some = halves if mask.width > 8 else masked
+            return halves() if is_wide else masked()
+        some = halves if is_wide or mask.width > 8 else masked
         w.when(
             self._holds(mask, "and"),
             lambda: self.store(access._replace(mask=None), value),
