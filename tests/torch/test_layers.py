@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_backend import agree, compiled, spy
@@ -78,6 +79,25 @@ def test_attention_for_which_pytorch_has_no_kernel(monkeypatch, kind, home):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     templates = [launch.template for part, *_ in runs for launch in part.program.plans[0].launches]
     assert ("matmul" in templates) == (kind in ("learnt bias", "shared batch"))
+
+
+@pytest.mark.parametrize("kind", ["jvp", "dual", "second", "inner mask"])
+def test_such_attention_has_all_its_derivatives(kind, home):
+    def attend(q, k, mask=None):
+        with sdpa_kernel(SDPBackend.MATH):
+            return functional.scaled_dot_product_attention(q, k, k, mask)
+
+    def function(q, k):
+        if kind == "jvp":
+            return torch.func.jvp(lambda q: attend(q, k), (q,), (q,))[1]
+        if kind == "second":
+            return torch.func.grad(lambda q: attend(q, k).square().sum())(q)
+        if kind == "inner mask":
+            return torch.func.vjp(lambda k: attend(q.detach(), k, q[..., :5]), k)[0]
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(attend(forward_ad.make_dual(q, q), k)).tangent
+
+    agree(function, *(torch.randn(2, 3, 5, 8, requires_grad=kind in ("second", "inner mask")) for _ in "qk"))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -40,8 +40,10 @@ _job: list[Any] = []  # in a tracer: the tasks, and how to choose and to compile
 
 
 def count_for(tasks: Sequence[Task]) -> int:
-    """This process and its compiler need two cores."""
-    work = sum(_PRODUCT if isinstance(x, GroupTask) and x.group.anchor.op in PRODUCTS else 1 for x in tasks)
+    """This process and its compiler need two cores. With a state that grows, most kernels read the size table."""
+    groups = (x for x in tasks if isinstance(x, GroupTask))
+    groups = (x for x in groups if not (x.analysis.graph.state and x.analysis.graph.env.examples))
+    work = sum(_PRODUCT if x.group.anchor.op in PRODUCTS else 1 for x in groups)
     return min(settings.WORKERS.get() - 2, work // _KERNELS_EACH - 1, _MOST)
 
 

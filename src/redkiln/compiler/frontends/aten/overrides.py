@@ -9,6 +9,7 @@ import torch
 from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import no_python_dispatcher
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 
 aten = torch.ops.aten
@@ -27,6 +28,12 @@ def interpolation(op: Any, way: Callable[..., Any], x: torch.Tensor, *args: Any,
         args = upsample_compute_output_size(x.size(), size, factors), align_corners, *(factors or ())
     with no_python_dispatcher():
         return op.overloadpacket.default(x, *args, **kwargs)
+
+
+def _may_need_more_derivatives(*operands: torch.Tensor | None) -> bool:
+    """The fused operator has only the first, and only in reverse mode."""
+    tangents = (forward_ad.unpack_dual(x, level=0).tangent for x in operands if x is not None)
+    return torch._C._are_functorch_transforms_active() or any(x is not None for x in tangents)
 
 
 def _is_fusible(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> bool:
@@ -62,7 +69,11 @@ def _attention(
     """
     given = q, k, v, attn_mask, dropout_p, is_causal, dropout_mask
     result, weights = _PLAIN_ATTENTION._op_dk(DispatchKey.CompositeImplicitAutograd, *given, **options)
-    if not dropout_p and _is_fusible(q, k, v, attn_mask):
+    if (
+        not dropout_p
+        and _is_fusible(q, k, v, attn_mask)
+        and not _may_need_more_derivatives(q, k, v, attn_mask)
+    ):
         result = aten._scaled_dot_product_flash_attention_for_cpu(
             q, k, v, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale")
         )[0].contiguous()
