@@ -264,6 +264,13 @@ def loops(m):
     return m.RNN(m.fed(m.free(5, 2), m.free(3), inner), *weights, hidden_size=hidden, outputs=2)
 
 
+class Large(Drawn):
+    """Mostly with the largest sizes, since only those are offered the tiles that real models get."""
+
+    def size(self, most, least=1):
+        return most if self.draw.random() < 0.8 else super().size(most, max(least, most // 2))
+
+
 def expected_of(proto, feed):
     if proto.graph.node[0].op_type != "DFT":
         return reference(proto, feed)

@@ -122,9 +122,11 @@ class _Loop:
             run = [read for _, read in group]
             side, engine_step, row = run[0]
             kind, count = ((engine.a, grid.down), (engine.b, grid.across))[side]
+            # A wave keeps the terms that whole steps give it: in Winograd's form, they are its point.
+            whole, part = divmod(engine_step * engine.depth, grid.engine.depth)
             corner = (
                 (waves[side] * count + row) * kind.rows,
-                (engine_step * grid.waves_k + wave_k) * engine.depth,
+                (whole * grid.waves_k + wave_k) * grid.engine.depth + part,
             )
             found |= zip(
                 run, self.feeds[side].tile.fragments(kind, len(run), step % self.stages, *corner), strict=True
