@@ -42,7 +42,9 @@ def _traits(template, configs):
     columns = list(np.array(configs).T)
     if isinstance(template, Matmul):  # Loops and epilogues also turn on a wave's share of the tile.
         grids = [config.grid(template.engine) for config in configs]
-        columns += np.array([(x.sums >= 128, x.down >= x.across, x.tile_m % 32 > 0) for x in grids]).T.tolist()
+        columns += np.array(
+            [(x.sums >= 128, x.down >= x.across, x.tile_m % 32 > 0) for x in grids]
+        ).T.tolist()
     return np.array([np.add(x > np.min(x), x == np.max(x), dtype=int) for x in map(np.array, columns)]).T
 
 

@@ -96,6 +96,13 @@ def reductions(m):
     return m.Softmax(x, axis=m.pick([0, 1, 2])), m.ReduceL1(x, m.draw.sample(range(3), m.pick([1, 2])))
 
 
+@family("rows")
+def columns(m):
+    x = m.fed(m.size(2), m.free(257, 127), Free(m.size(257, 129) * 5))
+    row = m.fed(1, m.feed[x].shape[1])
+    return m.ReduceMax(x, [1]), m.ReduceSumSquare(x, [0, 1]), m.MatMul(row, x)
+
+
 @family("pool")
 def pools(m):
     sizes, pool = [m.pick([2, 3, 5]), m.pick([1, 2, 3, 7])], m.pick([m.MaxPool, m.AveragePool])

@@ -87,7 +87,10 @@ def _extreme(name: str, left: Operand, right: Operand) -> Value:
         return binary(name, a, b)
     a, b = (b, a) if a.constant is not None else (a, b)
     beats = b < a if name == "min" else b > a
-    return where(beats if b.constant is not None and not math.isnan(b.constant) else beats | (b != b), b, a)
+    if b.constant is not None and not math.isnan(b.constant):
+        return where(beats, b, a)
+    # A CPU has one instruction for the inner choice, so a running extreme waits for only two.
+    return where(beats | (b != b), b, a) if current().target.is_gpu else where(b != b, b, where(beats, b, a))
 
 
 def reciprocal(x: Operand, fast: bool = False) -> Value:

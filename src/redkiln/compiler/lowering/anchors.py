@@ -26,7 +26,7 @@ from redkiln.compiler.lowering.layout import is_depthwise
 from redkiln.compiler.lowering.operands import LogitSteps, Prologue, Reductions, RowPrologue, reduction
 from redkiln.compiler.templates import contraction
 from redkiln.compiler.templates.attention import AttentionProblem, Statistics
-from redkiln.compiler.templates.cpu import gemv, transpose, winograd
+from redkiln.compiler.templates.cpu import columns, gemv, transpose, winograd
 from redkiln.compiler.templates.cpu.attention import CpuAttention, CpuAttentionBackward
 from redkiln.compiler.templates.gpu import transpose as gpu_transpose
 from redkiln.compiler.templates.gpu import winograd as gpu_winograd
@@ -61,7 +61,7 @@ def _rows(job: Job, node: Node) -> Template[Any]:
     axes, order = node.attrs["axes"], job.layouts.order(x)
     axis, inner = job.layouts.buried_axis(x, lambda y: job.inliner.storage(y) is None) or (-1, 1)
     if axis not in axes:
-        return Rows(job.context, work, x.shape, axes, order, itemsize)
+        return columns.template_for(Rows(job.context, work, x.shape, axes, order, itemsize))
     # As in a group norm of channels-last data: visit the two parts of that axis in the order of memory.
     shape = (*with_extent(x.shape, axis, inner), x.shape[axis] // inner)
     work.locate = lambda index: with_extent(index[:-1], axis, index[-1] * inner + index[axis])

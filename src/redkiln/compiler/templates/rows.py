@@ -31,10 +31,11 @@ from redkiln.core.dtypes import I32, DType
 from redkiln.core.symbolic import Dim, Shape, ceildiv, product
 
 REGISTER_ELEMENTS = 32  # of one row, in one GPU thread
-_LONG_SUM = 1024  # terms that one accumulator adds before rounding errors call for a second level
+LONG_SUM = 1024  # terms that one accumulator adds before rounding errors call for a second level
+_LONG_ROW = 128  # elements
 _LINE_BYTES = 128
 _SPLIT_LOADS = 24  # loads of one thread, which take as long as it does for blocks to meet
-_KEPT_TERMS = 1 << 16  # of one row, which stay in a CPU's second-level cache
+_KEPT_TERMS = 1 << 18  # of one row, which stay in a CPU's caches
 _SHARED_TOTALS = 4096  # of up to 8 bytes, in shared memory
 # Latencies, in the time that a compute unit spends on one thread's load.
 _HELD_LOAD, _LOOPED_LOAD, _PART_LOAD = 40, 150, 300
@@ -112,7 +113,9 @@ class Rows(Template[RowsConfig]):
         # Vectors follow memory: along each row, or across neighbouring rows.
         self.across = order[-1] not in axes
         # Each step across rows goes to another page, so a CPU takes several cache lines of it.
-        self.width = vector_width(context, shape[order[-1]], itemsize, registers=4 if self.across else 1)
+        # Along a long row it takes two registers, whose chains of arithmetic hide each other's latency.
+        registers = 4 if self.across else 1 + (self.example(shape[order[-1]]) >= _LONG_ROW)
+        self.width = vector_width(context, shape[order[-1]], itemsize, registers)
         extents = self.kept_extents if self.across else self.reduced_extents
         self.length, extents[-1] = extents[-1], ceildiv(extents[-1], self.width)
         self.row_count, self.chunks = product(self.kept_extents), product(self.reduced_extents)
@@ -216,7 +219,7 @@ class Rows(Template[RowsConfig]):
         else:
             self._part_of_row(config, part, block, place, thread)
 
-    def _site(self, row: Dim, chunk: Dim | None) -> Site:
+    def site(self, row: Dim, chunk: Dim | None) -> Site:
         """The vector of this number in the row, or with None the row itself."""
         kept = list(symbolic.unravel(row, self.kept_extents))
         reduced = list(symbolic.unravel(0 if chunk is None else chunk, self.reduced_extents))
@@ -231,7 +234,7 @@ class Rows(Template[RowsConfig]):
 
     def prefetch(self, config: RowsConfig, row: Dim, thread: Dim, constants_only: bool) -> None:
         for load in range(self._held_vectors(ceildiv(self.chunks, config.threads))):
-            site = self._site(clamped(row, self.row_count), load * config.threads + thread)
+            site = self.site(clamped(row, self.row_count), load * config.threads + thread)
             self.work.prefetch(site, constants_only)
 
     @k.function
@@ -248,18 +251,28 @@ class Rows(Template[RowsConfig]):
             is_last = number == len(self.work.passes) - 1
             totals = self._pass(number, row, thread, config.threads, held, kept if is_last else ())
             self.work.set_totals(number, self._share(config, reductions, totals, place, thread))
-        self.work.store_rows(self._site(row, None), both(exists, k.below(thread, 1)))
-        if kept:
-            first = symbolic.minimum(loads, self._kept_vectors)
-            if first != loads:
-                for load in k.steps(loads, loads, first):
-                    self.work.store_elements(self._site(row, load), exists)
-            for load in k.steps(loads, first):
-                self.work.set_terms([array.load(load * self.width, self.width) for array in kept])
-                self.work.store_elements(self._site(row, load), exists)
-        elif self.work.has_elements:
-            for load in k.unroll(held) if held else k.steps(loads):
-                self.work.store_elements(self._site(row, load * config.threads + thread), exists)
+        self.work.store_rows(self.site(row, None), both(exists, k.below(thread, 1)))
+        if held and self.work.has_elements:
+            for load in k.unroll(held):
+                self.work.store_elements(self.site(row, load * config.threads + thread), exists)
+        elif kept or self.work.has_elements:
+            whole = self._unmasked(loads)
+            first = symbolic.minimum(whole, self._kept_vectors) if kept else 0
+            if first != whole:
+                for load in k.steps(whole, whole, first) if kept else k.steps(whole):
+                    self.work.store_elements(self.site(row, load * config.threads + thread), exists)
+            if whole != loads:
+                self.work.store_elements(self.site(row, whole), exists)
+            if kept:
+                for load in k.steps(whole, first):
+                    self.work.set_terms([array.load(load * self.width, self.width) for array in kept])
+                    self.work.store_elements(self.site(row, load), exists)
+
+    def _unmasked(self, loads: Dim) -> Dim:
+        """A CPU takes a row's last, partial vector after the loop, which then needs no mask."""
+        is_ragged = isinstance(self.length, int) and self.length % self.width and not self.across
+        is_line = isinstance(loads, int) and 1 < loads == self.reduced_extents[-1]
+        return loads - 1 if is_ragged and is_line and not self.target.is_gpu else loads
 
     @property
     def _kept_vectors(self) -> int:
@@ -298,7 +311,7 @@ class Rows(Template[RowsConfig]):
                     for r, total, x in zip(reductions, totals, found, strict=True)
                 ]
             self.work.set_totals(0, self._share(config, reductions, totals, place, thread))
-            self.work.store_rows(self._site(row, None), both(exists, k.below(thread, 1)))
+            self.work.store_rows(self.site(row, None), both(exists, k.below(thread, 1)))
 
     @k.function
     def _pass(
@@ -307,32 +320,33 @@ class Rows(Template[RowsConfig]):
         """This thread's totals, where `threads` share the row."""
         reductions, loads = self.work.passes[number], ceildiv(self.chunks, threads)
         totals = [reduction.start(self.width) for reduction in reductions]
-        if held or self.example(loads) <= _LONG_SUM:
-            for load in k.unroll(held) if held else k.steps(loads, unroll=4):
-                totals = self._add(number, totals, row, load * threads + thread, kept)
+        whole = loads if held else self._unmasked(loads)
+        if held or self.example(loads) <= LONG_SUM:
+            for load in k.unroll(held) if held else k.steps(whole, unroll=4):
+                totals = self.add(number, totals, row, load * threads + thread, kept)
         else:
-            for stretch in k.steps(ceildiv(loads, _LONG_SUM)):
+            for stretch in k.steps(ceildiv(whole, LONG_SUM)):
                 parts = [reduction.start(self.width) for reduction in reductions]
                 for load in k.steps(
-                    loads, symbolic.minimum((stretch + 1) * _LONG_SUM, loads), stretch * _LONG_SUM
+                    whole, symbolic.minimum((stretch + 1) * LONG_SUM, whole), stretch * LONG_SUM
                 ):
-                    parts = self._add(number, parts, row, load * threads + thread, kept)
+                    parts = self.add(number, parts, row, load * threads + thread, kept)
                 totals = [r.combine(a, b) for r, a, b in zip(reductions, totals, parts, strict=True)]
-        return totals
+        return totals if whole == loads else self.add(number, totals, row, whole)
 
     def _held_vectors(self, loads: Dim) -> int:
         """How many vectors each thread keeps in registers; 0 if it loops instead."""
         limit = max(REGISTER_ELEMENTS // self.width, 1) if self.target.is_gpu else 4
         return loads if isinstance(loads, int) and loads <= min(limit, 16) else 0
 
-    def _add(
-        self, number: int, totals: list[k.Value], row: Dim, chunk: Dim, kept: Sequence[k.Array]
+    def add(
+        self, number: int, totals: list[k.Value], row: Dim, chunk: Dim, kept: Sequence[k.Array] = ()
     ) -> list[k.Value]:
-        site = self._site(row, chunk)
+        site = self.site(row, chunk)
         terms = self.work.terms(number, site)
         if self.warms_next_row and number == len(self.work.passes) - 1:
             first = {f"element{self.width}": 0}
-            self.work.warm(tuple(symbolic.substitute(at, first) for at in self._site(row + 1, chunk).index))
+            self.work.warm(tuple(symbolic.substitute(at, first) for at in self.site(row + 1, chunk).index))
         for array, place in zip(kept, self.work.dear_terms, strict=False):
             term = k.splat(terms[place].to(array.dtype), self.width)
             array.store(chunk * self.width, term, k.below(chunk, self._kept_vectors))

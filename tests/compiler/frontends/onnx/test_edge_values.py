@@ -149,3 +149,11 @@ def test_an_old_split_needs_equal_parts():
     model = parse("(float[4] x) => (float a, float b, float c) { a, b, c = Split (x) }", 13)
     with pytest.raises(redkiln.Error, match="no 3 equal parts"):
         runner(model, "graph")({"x": noise(4)})
+
+
+@pytest.mark.parametrize("upper", [0, 1])
+def test_diagonals_beyond_32_bits(upper):
+    run, x = runner(single("Trilu", fed(3, 5), Fed(np.int64(0)), upper=upper)[0], "cpu"), noise(3, 5)
+    for k in 1, 2**31, 2**32 + 1, -(2**32), -(2**31) - 1:
+        (actual,) = run({"x0": x, "x1": np.array(k)})
+        np.testing.assert_array_equal(actual, (np.triu if upper else np.tril)(x, np.clip(k, -9, 9)))

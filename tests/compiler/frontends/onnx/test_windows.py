@@ -36,6 +36,29 @@ def test_transposed_convolution():
     check("ConvTranspose", fed(1, 2, 4, 4), noise(2, 2, 3, 3), strides=[2, 2], output_shape=[8, 7])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_transposed_convolution_of_one_point(device):
+    for options in {}, {"strides": [2, 3], "pads": [1, 0, 0, 2], "output_padding": [1, 2]}:
+        check("ConvTranspose", fed(5, 6, 1, 1), noise(6, 7, 4, 3), noise(7), device=device, **options)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_fed_filters_as_large_as_the_image(device):
+    check("Conv", fed(2, 3, 5, 4), fed(7, 3, 5, 4), device=device)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_pools_with_long_strides(op):
+    for pad, ceil_mode in itertools.product((0, 2), (0, 1)):
+        options = {
+            "kernel_shape": [4, 5],
+            "strides": [3, 5],
+            "pads": [pad, 0, 0, pad],
+            "ceil_mode": ceil_mode,
+        }
+        check(op, fed(2, 3, 14, 43, open_axes=SPATIAL), opset=19, device="cpu", **options)
+
+
 @pytest.mark.parametrize(
     "op, extra", [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})]
 )

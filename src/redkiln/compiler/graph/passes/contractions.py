@@ -36,7 +36,8 @@ def simplify_contractions(graph: Graph) -> None:
         if node.op is DOT and _maps_points(node):
             return _by_elements(node, *map(new, node.inputs))
         if node.op is POOL:
-            return _as_reduction(node, new(node.inputs[0])) or _axis_by_axis(node, new(node.inputs[0]))
+            x = new(node.inputs[0])
+            return _as_reduction(node, x) or _axis_by_axis(node, x, node.inputs[0] in raw)
         if node.op is not CONV:
             return None
         x, w = map(new, node.inputs)
@@ -70,12 +71,18 @@ def _by_elements(node: Node, left: Node, right: Node) -> Node:
     return build.convert(functools.reduce(build.add, terms), node.dtype)
 
 
-def _axis_by_axis(node: Node, x: Node) -> Node | None:
-    """The extreme of a large window is that of its rows' extremes, which neighbouring windows share."""
+def _axis_by_axis(node: Node, x: Node, is_raw: bool) -> Node | None:
+    """The extreme of a large window is that of its rows' extremes, which neighbouring windows share.
+
+    A CPU also gains where it must gather along a row, since the other axes have then left fewer rows.
+    """
     window, example = node.attrs["window"], node.graph.env.example
     axes = [axis for axis in range(x.rank) if window.covers(axis)]
     taps, apart = example(product(window.sizes)), sum(example(window.sizes[axis]) for axis in axes)
-    if node.attrs["combiner"] not in ("maximum", "minimum") or taps < 4 * apart * math.prod(window.strides):
+    is_extreme = node.attrs["combiner"] in ("maximum", "minimum")
+    is_shared = is_extreme and taps >= 4 * apart * math.prod(window.strides)
+    is_gathered = node.graph.for_cpu and is_raw and len(axes) > 1 and window.strides[-1] > 2
+    if not is_shared and not (is_gathered and (is_extreme or x.dtype == dtypes.accumulator(x.dtype))):
         return None
     for axis in axes:
         passing = Window.of((1,) * x.rank)

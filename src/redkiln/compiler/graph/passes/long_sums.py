@@ -1,7 +1,7 @@
 """Splits a long sum with few results in two stages: many short sums, and then the sum of those.
 
 Gradients are of this kind, as they sum over the whole batch. One block for each tile of results would
-leave most of a GPU idle. This is the graph's only way to split a sum, and is the same for every target.
+leave most of a GPU idle. This is the graph's only way to split a sum.
 Shorter sums are left to the templates, which split them inside one kernel (`split_k`, shared rows).
 """
 
@@ -14,6 +14,7 @@ from redkiln.core.symbolic import Shape, ceildiv, product
 _BLOCKS = 256  # about what it takes to fill a large GPU
 _TILE = 64  # rows and columns of a block's results
 _LONG_PRODUCT, _SHORTEST_PRODUCT_PART = 8192, 128  # terms
+_FEW_ROWS = 2
 _MOST_SPLIT_K = 16  # parts, up to which the matmul template does as well
 _LONG_SUM, _SHORTEST_SUM_PART = 4096, 32  # terms
 _SMALL_SUM = 1 << 16  # elements, which take less time than a second kernel
@@ -35,6 +36,9 @@ def product_parts(x: Node, y: Node) -> int:
     """Only in float32, where the parts' sums lose nothing by being stored."""
     depth = count(x.shape[-1:])
     if x.rank != 2 or x.dtype != dtypes.F32 or depth < _LONG_PRODUCT:
+        return 1
+    few, many = sorted((count(x.shape[:1]), count(y.shape[1:])))
+    if x.graph.for_cpu and few <= _FEW_ROWS and many >= _TILE:  # Its threads share the results already.
         return 1
     tiles = count((ceildiv(x.shape[0], _TILE), ceildiv(y.shape[1], _TILE)))
     parts = _divisor(depth, min(2 * _BLOCKS // tiles, depth // _SHORTEST_PRODUCT_PART))

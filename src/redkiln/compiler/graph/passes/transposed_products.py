@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from redkiln.compiler.graph import build as b
-from redkiln.compiler.graph.ir import Graph, Node, Users
+from redkiln.compiler.graph.ir import INPUT, Graph, Node, Users
 from redkiln.compiler.graph.ops.contractions import CONV, DOT
 from redkiln.compiler.graph.ops.quantised import is_weight
 from redkiln.compiler.graph.ops.reductions import REDUCE
@@ -33,7 +33,13 @@ def _way(node: Node, users: Users) -> Callable[..., Node] | None:
         return None
     if node.op is CONV:
         slides_little = count(node.inputs[1].shape[2:]) > max(count(node.shape[2:]), 9)
-        return partial(_by_patches, node) if slides_little and node.attrs["groups"] == 1 else None
+        if not slides_little or node.attrs["groups"] != 1:
+            return None
+        window, (x, w) = node.attrs["window"], node.inputs
+        is_whole = (
+            x.shape[2:] == w.shape[2:] and window.spans == window.sizes and not any(window.low + window.high)
+        )
+        return partial(_as_they_lie if is_whole and x.op is w.op is INPUT else _by_patches, node)
     if _is_used_transposed(node, users):
         return lambda x, y: b.swapped(split_product(b.swapped(y), b.swapped(x)))
     return split_product if product_parts(*node.inputs) > 1 else None
@@ -50,6 +56,13 @@ def _is_used_transposed(dot: Node, users: Users) -> bool:
         if view.op is not RESHAPE:
             break
     return False
+
+
+def _as_they_lie(conv: Node, x: Node, w: Node) -> Node:
+    """Each filter covers a whole image, so the order of the terms is free, and can be that of memory."""
+    depth = product(w.shape[1:])
+    rows, filters = (b.reshape(factor, (factor.shape[0], depth)) for factor in (x, w))
+    return b.reshape(split_product(rows, b.swapped(filters)), conv.shape)
 
 
 def _by_patches(conv: Node, x: Node, w: Node) -> Node:

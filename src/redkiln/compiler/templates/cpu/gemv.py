@@ -7,6 +7,7 @@ from typing import Any
 
 from redkiln.codegen import language as k
 from redkiln.compiler.templates.contraction import Contraction, batched
+from redkiln.compiler.templates.cpu import columns
 from redkiln.compiler.templates.cpu.matmul import CpuMatmul
 from redkiln.compiler.templates.operands import OperandView, ResultView
 from redkiln.compiler.templates.quantised import QuantisedWeight
@@ -98,10 +99,10 @@ def template_for(context: Context, problem: Contraction) -> Template[Any]:
     _, m, n, _ = map(context.env.example, problem.sizes)
     if isinstance(problem.weight, QuantisedWeight):
         # An eighth of the registers hides the latency of the sums. All plans share this packing.
-        columns = context.target.registers // 8 * context.target.vector_bytes // 4
-        b = problem.weight.in_panels(columns)
+        panel = context.target.registers // 8 * context.target.vector_bytes // 4
+        b = problem.weight.in_panels(panel)
         if m <= _FEW_QUANTISED:
-            return QuantisedGemv(context, problem, b, columns)
+            return QuantisedGemv(context, problem, b, panel)
         return CpuMatmul(context, replace(problem, b=batched(b, transposed=True), weight=b))
     if m <= _FEW and not problem.packed_b():
         order = (0, 1, 2, 3) if problem.b.runs_along(2) else (0, 1, 3, 2)
@@ -114,4 +115,4 @@ def template_for(context: Context, problem: Contraction) -> Template[Any]:
     work = _Products(problem)
     template = Rows(context, work, problem.sizes, (3,), order, work.passes[0][0].dtype.itemsize)
     template.name, template.flops = problem.name, 2 * template.flops
-    return template
+    return columns.template_for(template)

@@ -31,16 +31,21 @@ class CpuTranspose(Itemwise):
     def _work(self, line: Dim, chunk: Dim) -> None:
         (outer, strip), width = symbolic.unravel(line, self.counts), self.width
         top, left, square = strip * width, chunk * width, k.shared(self.dtype, width * width)
+        # The last strip starts early, since a masked load of bytes takes a branch for each.
+        is_ragged = isinstance(self.rows, int) and self.rows > width and self.rows % width
+        start = clamped(top, self.rows - width + 1) if is_ragged else top
         for column in k.steps(width):
-            site = Site(self._index(outer, top + element(width), clamped(left + column, self.columns)), width)
-            value = self.source.load(site.within(top + element(width), self.rows))
+            site = Site(
+                self._index(outer, start + element(width), clamped(left + column, self.columns)), width
+            )
+            value = self.source.load(site.within(start + element(width), self.rows))
             square.store(column * width, k.splat(value.to(self.dtype), width))
         for number, vector in enumerate(transposed([square.load(n * width, width) for n in range(width)])):
             square.store(number * width, vector)
         for row in share_of(self.rows, top, width):
             site = Site(self._index(outer, row, left + element(width)), width)
             self.result.store(
-                site.within(left + element(width), self.columns), square.load((row - top) * width, width)
+                site.within(left + element(width), self.columns), square.load((row - start) * width, width)
             )
 
 

@@ -88,17 +88,23 @@ def _steps(first: Node, end: Node, step: Node) -> Node:
 def diagonals(x: Node) -> Node:
     """For each element of the matrices in `x`, its column minus its row."""
     require(x.rank >= 2, "expected matrices", x)
-    return b.sub(b.iota(x.graph, x.shape[-2:], 1), b.iota(x.graph, x.shape[-2:], 0))
+    return b.sub(*(b.iota(x.graph, x.shape[-2:], axis, dtypes.I32) for axis in (1, 0)))
+
+
+def _diagonal(k: Node) -> Node:
+    """In 32 bits, of which a vector compares twice as many. Those beyond them lie outside any matrix alike."""
+    return b.convert(b.maximum(b.minimum(k, 2**31 - 1), -(2**31)), dtypes.I32)
 
 
 @operator("EyeLike")
 def eye_like(call: Call, x: Node, *, dtype: int | None = None, k: int = 0) -> Node:
-    return b.convert(b.equal(diagonals(x), k), x.dtype if dtype is None else dtype_of(dtype))
+    is_on = b.equal(diagonals(x), _diagonal(x.graph.constant(k, dtypes.I64)))
+    return b.convert(is_on, x.dtype if dtype is None else dtype_of(dtype))
 
 
 @operator("Trilu")
 def trilu(call: Call, x: Node, k: Node | None = None, *, upper: int = 1) -> Node:
-    edge = 0 if k is None else b.reshape(k, ())
+    edge = 0 if k is None else _diagonal(b.reshape(k, ()))
     return b.where(b.less_equal(edge, diagonals(x)) if upper else b.less_equal(diagonals(x), edge), x, 0)
 
 
