@@ -19,6 +19,9 @@ OPERATIONS = {
     "convolution": lambda x: jax.lax.conv(x[None, None], FILTERS, (1, 1), "SAME"),
     "transposed convolution": lambda x: jax.lax.conv_transpose(x[None, ..., None], FILTERS.T, (2, 2), "SAME"),
     "pooling": lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, (2, 3), (2, 3), "VALID"),
+    "pooling's gradient": jax.grad(
+        lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, (3, 3), (2, 2), "SAME").sum()
+    ),
     "running totals": lambda x: (jnp.cumsum(x, 0), jax.lax.cummax(x, 1, reverse=True), jnp.cumsum(x > 0)),
     "scatters": lambda x: (
         x.at[2].set(1.0),
@@ -62,7 +65,8 @@ def test_shapes_that_need_another_plan_get_one(place):
 
 
 @pytest.mark.parametrize(
-    "name", ["convolution", "pooling", "running totals", "scatters", "sorting", "transforms"]
+    "name",
+    ["convolution", "pooling", "pooling's gradient", "running totals", "scatters", "sorting", "transforms"],
 )
 def test_sizes_that_equal_a_window_or_each_other_are_right(name, place):
     for shape in (3, 4), (6, 6), (12, 10), (14, 9):

@@ -7,7 +7,7 @@ import onnx.parser
 import onnx.reference
 import pytest
 from models import CPUS, TOLERANCES, Model, assert_close, reference
-from random_configs import RandomConfigs, compile_with
+from random_configs import CoveringConfigs, RandomConfigs, compile_with
 from template_cases import GPU_TEMPLATES, attention_gradients
 
 import redkiln
@@ -141,6 +141,13 @@ def layers(m):
 
 
 @family("matmul")
+def layers_with_norms(m):
+    inner, outer, rows = m.size(520, 2), m.size(200, 2), m.free(136, 5)
+    x = m.Relu(m.linear(m.fed(rows, 8), 8, inner))
+    return [m.layer_norm(m.Add(m.linear(x, inner, outer), m.fed(rows, outer)), outer)]
+
+
+@family("matmul")
 def gated_layers_of_few_rows(m):
     inner, outer = m.size(520, 2), m.size(200, 2)
     x = m.layer_norm(m.fed(m.free(3), inner), inner)
@@ -177,6 +184,23 @@ def three_by_three(m):
     return [m.conv(m.conv(x, channels, filters), filters, 3, 1)]
 
 
+@family("conv")
+def separable_blocks(m):
+    channels, filters, size = m.size(136, 2), m.size(136, 2), m.pick([3, 5])
+    x = m.Relu(m.conv(m.fed(1, 4, m.free(17, 7), m.free(24, 7)), 4, channels, 1))
+    y = m.conv(m.Clip(m.conv(x, channels, channels, size, channels), 0.0, 6.0), channels, filters, 1)
+    return [m.conv(m.Concat(y, x, axis=1), filters + channels, 3, 1)]
+
+
+@family("conv")
+def wide_convolutions(m):
+    channels, filters, sizes = m.size(40, 8), m.size(136, 8), [m.pick([1, 3, 7]), m.pick([1, 3])]
+    x = m.conv(m.fed(m.size(2), 4, m.free(17, 7), m.free(17, 7)), 4, channels, 1)
+    return [
+        m.conv(m.Relu(m.conv(x, channels, filters, sizes, strides=[m.pick([1, 1, 2])] * 2)), filters, 3, 1)
+    ]
+
+
 @family("elementwise")
 def dilated_transposes(m):
     groups, sizes = m.pick([1, 2]), [m.pick([2, 3]), m.pick([1, 2, 4])]
@@ -194,6 +218,16 @@ def attention(m):
     scores = m.MatMul(m.fed(heads, queries, depth), factor(m, heads, depth, keys))
     logits = m.Add(m.Mul(scores, depth**-0.5), m.fed(queries, keys))
     return [m.MatMul(m.Softmax(logits), factor(m, heads, keys, m.size(72, 8)))]
+
+
+@family("attention")
+def causal_attention(m):
+    heads, queries, depth = m.size(2), m.pick([m.size(3), m.size(257, 9)]), m.pick([40, 64, 128, 160, 256])
+    keys = max(queries, m.size(520, 8))
+    q, key, v = (m.fed(heads, n, depth) for n in (queries, keys, keys))
+    logits = m.Mul(m.MatMul(q, m.Transpose(key, perm=[0, 2, 1])), depth**-0.5)
+    visible = np.arange(keys) - np.arange(queries)[:, None] <= keys - queries
+    return [m.MatMul(m.Softmax(m.Where(visible, logits, -np.inf)), v)]
 
 
 @family("attention_backward")
@@ -301,6 +335,29 @@ def run_sample(name, seed, device, is_wide, monkeypatch):
 
 
 CHIPS = [f"sim:{chip}" for chip in ("gfx1100", "gfx942", "sm_90", "gfx1030", "gfx1201", "gfx900", "gfx950")]
+
+
+def coverings():
+    """Each kind of main loop, with the tiles that large problems get."""
+    for name, chips in {
+        "wide_convolutions": ["gfx1100 fp16", "gfx1030 fp16", "gfx942 model"],
+        "three_by_three": ["gfx1201 model"],
+        "layers_with_norms": ["gfx1201 fp16", "gfx942 fp16", "gfx900 model", "sm_90 fp16"],
+        "attention": ["gfx1100 fp16", "gfx942 fp16"],
+    }.items():
+        yield from (pytest.param(name, *chip.split(), marks=pytest.mark.ci) for chip in chips)
+
+
+@pytest.mark.parametrize("name, chip, precision", list(coverings()))
+def test_any_two_traits_of_a_config_work_together(name, chip, precision):
+    """One config among thousands seldom has the two that clash."""
+    template, _, build = FAMILIES[name]
+    m = Large(f"{name}0sim:{chip}{precision}")
+    proto, choose = m.proto(*build(m)), CoveringConfigs(template, seed=0, strength=2)
+    expected = expected_of(proto, m.feed)
+    for _ in choose.turns():
+        with compile_with(choose, proto, f"sim:{chip}", precision) as program:
+            assert_close(program.run(m.feed), expected, TOLERANCES[precision])
 
 
 def samples():

@@ -25,8 +25,8 @@ _GENERAL = {
     *PLAIN, "bitcast_convert", "broadcast_in_dim", "cbrt", "clamp", "compare", "complex", "composite",
     "concatenate", "constant", "convert", "convolution", "count_leading_zeros", "dot_general", "dynamic_slice",
     "dynamic_update_slice", "fft", "func.call", "gather", "imag", "iota", "is_finite", "log2", "pad", "popcnt",
-    "real", "reduce", "reshape", "reverse", "round_nearest_afz", "scatter", "select", "shift_right_arithmetic",
-    "shift_right_logical", "sign", "slice", "sort", "tan", "transpose",
+    "real", "reduce", "reshape", "reverse", "round_nearest_afz", "scatter", "select", "select_and_scatter",
+    "shift_right_arithmetic", "shift_right_logical", "sign", "slice", "sort", "tan", "transpose",
 }  # fmt: skip
 _SIZE_ATTRS = "slice_sizes", "start_indices", "limit_indices", "edge_padding_low", "edge_padding_high"
 _MOST_OPS = 400

@@ -24,6 +24,7 @@ from redkiln.compiler.graph.ops import elementwise as ew
 from redkiln.compiler.graph.ops.reductions import identity
 from redkiln.compiler.graph.ops.views import SLICE, with_extent
 from redkiln.core import dtypes
+from redkiln.core.symbolic import Dim
 from redkiln.core.window import Window
 from redkiln.errors import UnsupportedError
 
@@ -92,7 +93,7 @@ def _skipping(combine: Combine) -> Combine:
 
 
 def _slide(
-    combine: Combine, values: Sequence[Node], window: Window, shape: Ints, *first: list[Node]
+    combine: Combine, values: Sequence[Node], window: Window, shape: Sequence[Dim], *first: list[Node]
 ) -> list[Node]:
     """Each window's elements combined in row-major order, after any `first`. `values` are padded already."""
     sizes = [values[0].graph.env.example(size) for size in window.sizes]
@@ -107,7 +108,7 @@ def _slide(
 
 
 def _slide_along(
-    combine: Combine, runs: Sequence[Node], axis: int, size: int, stride: int, dilation: int, count: int
+    combine: Combine, runs: Sequence[Node], axis: int, size: int, stride: int, dilation: int, count: Dim
 ) -> list[Node]:
     """Runs of 1, 2, 4, ... elements each come from two of the run before, and some add up to `size`."""
     pieces, done, length = [], 0, 1
@@ -152,12 +153,13 @@ def select_and_scatter(
         return [b.where(stays, *pair) for pair in zip(first, second, strict=True)]
 
     padded = [b.pad(x, low, high), b.pad(place, low, high, -1)]
-    counts = [graph.env.example(n) for n in source.shape]
+    counts = source.shape
     chosen = _slide(better, padded, Window.of(window_dimensions, strides), counts)[1]
     result = b.broadcast_to(initial, shape)
     # An element lies in at most this many windows along each axis.
+    covering = [-(-size // stride) for size, stride in zip(window_dimensions, strides, strict=True)]
     covering = [
-        min(-(-size // stride), n) for size, stride, n in zip(window_dimensions, strides, counts, strict=True)
+        min(most, n) if isinstance(n, int) else most for most, n in zip(covering, counts, strict=True)
     ]
     if math.prod(covering) > _FEW_WINDOWS:
         if (merge := combiner_of(scatter)) is None:
