@@ -150,7 +150,7 @@ class TracedLoop:
         for number, x in enumerate(carried[len(leading) : len(own)], len(leading)):
             if self._resized.keys().isdisjoint(x.first.shape):
                 body.aliases[str(number)] = str(number)
-        operands = [*(x.first for x in carried), *captured]
+        operands = [*(x.first for x in carried), *self._with_predicates(captured, results)]
         start = self._branch.start
         if self._branch.predicates != graph.predicates and self._branch.can_do_harm(
             ancestors(captured, start)
@@ -169,6 +169,16 @@ class TracedLoop:
             size: ends[0 if size == capacity else carried.index(x)] for size, x in self._resized.items()
         }
         return [_cut(x, extents) for x in (*ends[len(leading) : len(own)], *ends[len(carried) :])]
+
+    def _with_predicates(self, captured: list[Node], results: list[Node]) -> list[Node]:
+        """What has moved out of a branch in the body is still needed only if that is taken."""
+        start = self._branch.start
+        found = predicates_of(ancestors(results, start), results)
+        needs = (sorted(found[x], key=str) if x.id > start and x.inputs else () for x in captured)
+        return [
+            ew.PREDICATED(x, predicates=tuple(own)) if own else x
+            for x, own in zip(captured, needs, strict=True)
+        ]
 
     def _row_shape(self, row: Node, inner_sizes: set[Var]) -> Shape:
         """An extent that an iteration finds must be the same in all, and is carried out of the loop."""

@@ -63,12 +63,15 @@ def test_a_body_need_not_fit_the_shapes_that_never_enter_it(device):
         runner(model, device)({"x": noise(5), "count": np.array(1)})
 
 
-def test_a_branch_in_a_loop_need_not_fit_unless_it_is_taken(device):
+@pytest.mark.parametrize("condition", ["Greater (i, one)", "Equal (size, whole)"])
+def test_a_branch_in_a_loop_need_not_fit_unless_it_is_taken(device, condition):
+    """The second condition is the same in every iteration, so a part of the branch moves out of the loop."""
     text = """(float[20] x, bool[20] a, int64 count) => (y) {
         kept = Compress (x, a)
+        size = Size (kept)
         y = Loop (count, "", x) <body = b (int64 i, bool c, float[20] v) => (bool d, float[20] w) {
             d = Identity (c)
-            late = Greater (i, one)
+            late = CONDITION
             w = If (late) <
                 then_branch = t () => (r) {
                     square = Reshape (kept, four)
@@ -80,7 +83,7 @@ def test_a_branch_in_a_loop_need_not_fit_unless_it_is_taken(device):
         }>
     }"""
     feeds = [{"x": noise(20), "a": np.arange(20) < n, "count": np.array(c)} for n, c in ((3, 2), (4, 3))]
-    agree(parse(text, one=1, four=[2, 2]), *feeds, device=device)
+    agree(parse(text.replace("CONDITION", condition), one=1, whole=4, four=[2, 2]), *feeds, device=device)
 
 
 def test_the_body_ends_a_loop_with_no_first_condition_and_sets_the_counters_rank(device):
