@@ -65,6 +65,21 @@ def test_two_finite_masks_tie_where_both_leave_nothing():
     check(m.proto(result), m.feed, "sim:gfx1030")
 
 
+@pytest.mark.parametrize("spelling", ["for each head", "before the scale"])
+def test_a_finite_mask_leaves_its_keys_a_weight_where_an_earlier_one_hides_the_others(spelling):
+    m, is_real = Model(), COLUMNS > 260
+
+    def mask(scores):
+        if spelling == "for each head":
+            padding = np.zeros((1, 4, QUERIES, 1)) + np.where(is_real, 0, -np.inf)
+            scores = m.Add(scores, m.input(value=np.float32(padding)))
+        else:
+            scores = m.Mul(m.Where(m.input(value=is_real), scores, -np.inf), 0.5)
+        return m.Where(VISIBLE["causal"], scores, LOWEST)
+
+    assert templates(check(m.proto(attention(m, mask)[0]), m.feed, "cpu"))[-1] == "attention"
+
+
 @pytest.mark.parametrize("device, precision", DEVICES)
 def test_heads_that_share_keys_read_them_once(device, precision):
     m, seen = Model(opset=23), []

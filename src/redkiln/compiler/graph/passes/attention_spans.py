@@ -6,16 +6,17 @@ is fed, is applied to scores of zero, and each row is searched for what is left.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 
 import ml_dtypes
 
 from redkiln.compiler.graph import build as b
-from redkiln.compiler.graph.ir import Node, uniform_value
+from redkiln.compiler.graph.ir import CONSTANT, INPUT, Node, uniform_value
 from redkiln.compiler.graph.ops import elementwise as ew
 from redkiln.compiler.graph.ops.attention import SPAN_ROWS
 from redkiln.compiler.graph.ops.reductions import POOL
-from redkiln.compiler.graph.ops.views import BROADCAST, keeps_rows, unbroadcast
+from redkiln.compiler.graph.ops.views import BROADCAST, VIEWS, keeps_rows, unbroadcast
 from redkiln.compiler.graph.passes.attention_bounds import Bounds, where_true, where_zero
 from redkiln.core import dtypes
 from redkiln.core.dtypes import DType
@@ -53,7 +54,32 @@ def trailing_masks(route: list[Node], declared: DType = dtypes.F32) -> list[Node
         masks.insert(0, node)
     is_worth_it = example(route[-1].shape[-1]) >= _FEWEST_KEYS
     has_keys = any(_compact(x).shape[-1] != 1 for node in masks for x in node.inputs if x not in route)
-    return masks if is_worth_it and has_keys else []
+    return masks if is_worth_it and has_keys and not _may_tie(route, masks, declared) else []
+
+
+def _may_tie(route: list[Node], masks: list[Node], declared: DType) -> bool:
+    """Whether an earlier step may hide the keys that `masks` leave. Those under a finite mask then have weight."""
+    if all(map(_is_absolute, masks)):
+        return False
+    steps = [x for x in route[1 : -len(masks)] if x.op in (ew.ADD, ew.SUB, ew.WHERE, ew.MINIMUM)]
+    pending, seen = [x for step in steps for x in step.inputs], set(route)
+    least = _gap(declared, *(x.dtype for x in masks)) / 2
+    while pending:
+        if (x := pending.pop()) in seen or x.dtype not in dtypes.FLOATS:
+            continue
+        seen.add(x)
+        if x.op in (INPUT, ew.LOG) or (
+            x.op is CONSTANT and float(abs(x.attrs["value"]).max(initial=0)) >= least
+        ):
+            return True
+        if isinstance(x.op, ew.Elementwise) or x.op in VIEWS:
+            pending += x.inputs
+    return False
+
+
+def _is_absolute(mask: Node) -> bool:
+    fills = map(uniform_value, mask.inputs)
+    return mask.op is ew.CONVERT or keeps_rows(mask) or (mask.op is ew.WHERE and -math.inf in fills)
 
 
 def _masks(node: Node, scores: Node, declared: DType) -> bool:
