@@ -97,7 +97,8 @@ def _inverse_type(env: ShapeEnv, x: Node) -> Type:
 
 
 def _inverse(x: np.ndarray) -> Any:
-    is_singular = (np.linalg.det(x.astype(dtypes.F64)) == 0)[:, None, None]
+    # The determinant itself underflows for a large matrix of small numbers.
+    is_singular = (np.linalg.slogdet(x.astype(dtypes.F64))[0] == 0)[:, None, None]
     return np.where(is_singular, np.nan, np.linalg.inv(np.where(is_singular, np.eye(x.shape[1]), x)))
 
 

@@ -67,7 +67,7 @@ def _recognised(factor: Node) -> tuple[list[np.ndarray], dict[str, Any]] | None:
     if factor.dtype not in _FLOATS or min(shape) < 2:
         return None
     product, index = _source(factor, generic_index(shape))
-    if product.op is ew.CONVERT:
+    if product.op is ew.CONVERT and product.dtype in _FLOATS:
         product, index = _source(product.inputs[0], index)
     if product.op is not ew.MUL or product.dtype not in _FLOATS:
         return None

@@ -68,9 +68,9 @@ def merge_siblings(graph: Graph) -> None:
             return None
         axis = _axis(node, family_of)
         if family not in merged:
-            merged[family] = _merge(
-                family, axis, lambda x: merged[family_of[x]] if x in family_of else new(x), node
-            )
+            # What the products share may be one sibling of an earlier family, and they read only its part.
+            wide = new if node.op in (DOT, CONV) else lambda x: merged[family_of[x]]
+            merged[family] = _merge(family, axis, wide, node)
         start = sum(other.shape[axis] for other in family[: family.index(node)])
         return build.slice_axis(merged[family], axis, start, node.shape[axis])
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from redkiln.compiler.graph import build as b
-from redkiln.compiler.graph.ir import INPUT, Graph, Node, Users
+from redkiln.compiler.graph.ir import INPUT, Graph, Node, Users, sizes_of
 from redkiln.compiler.graph.ops.contractions import CONV, DOT
 from redkiln.compiler.graph.ops.quantised import is_weight
 from redkiln.compiler.graph.ops.reductions import REDUCE
@@ -25,7 +25,9 @@ def straighten_gradients(graph: Graph) -> None:
 
 
 def _way(node: Node, users: Users) -> Callable[..., Node] | None:
-    if node.op not in (DOT, CONV, REDUCE) or not all(x.is_static and 0 not in x.shape for x in node.inputs):
+    if node.op not in (DOT, CONV, REDUCE):
+        return None
+    if not all(x.is_static and 0 not in x.shape for x in node.inputs) or sizes_of(node):
         return None
     if node.op is REDUCE:
         return partial(split_sum, node) if sum_parts(node) > 1 else None
