@@ -20,6 +20,7 @@ class KernelText:
     language: str
     format: str  # of the code that it compiles to: see `Binary`
     dynamic_shared_bytes: int = 0
+    options: tuple[str, ...] = ()  # for the backend's compiler
 
 
 class Backend(Protocol):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from redkiln.codegen.backends.cpp.emitter import emit_file
+from redkiln.codegen.backends.cpp.emitter import emit_file, hip_options
 from redkiln.codegen.backends.cpp.libraries import (
     HIPRTC,
     NVRTC,
@@ -47,7 +47,7 @@ class _Cpp:
         require_support(kernel, target)
         text = emit_file(kernel, symbol, target)
         if compiler is HIPRTC:
-            return KernelText(symbol, text, ".hip", "HIP C++", "hsaco")
+            return KernelText(symbol, text, ".hip", "HIP C++", "hsaco", options=hip_options(kernel))
         return KernelText(symbol, text, ".cu", "CUDA C++", "cubin", kernel.shared_bytes)
 
     def compile(self, source: KernelText, target: Target, workers: Workers) -> bytes:
@@ -68,7 +68,7 @@ def _run(source: KernelText, target: Target, workers: Workers, product: str) -> 
     library = find(compiler)
     options = ["-std=c++17", f"--gpu-architecture={target.processor}"]
     if compiler is HIPRTC:
-        options = ["-std=c++17", f"--offload-arch={target.processor}", "-O3", "-fwrapv"]
+        options = ["-std=c++17", f"--offload-arch={target.processor}", "-O3", "-fwrapv", *source.options]
     request = {
         "libraries": [str(library), *companions(library)],
         "prefix": compiler.prefix,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from redkiln.codegen.backends import amd_faults
 from redkiln.codegen.backends.barriers import publishing_barriers
 from redkiln.codegen.backends.cpp import matrix
 from redkiln.codegen.backends.cpp.expressions import element, elementwise, enclosed, literal, type_name
@@ -20,10 +21,18 @@ from redkiln.errors import CompileError
 _POSITIONS = {"thread_id": "threadIdx", "block_id": "blockIdx", "grid_size": "gridDim"}
 _ORDER = {"barrier": "__syncthreads", "fence": "__threadfence"}
 _OPENINGS = {
-    "amd": "// Build: hipcc --offload-arch={0} -std=c++17 -O3 -fwrapv\n"
+    "amd": "// Build: hipcc --offload-arch={0} -std=c++17 -O3 -fwrapv {1}\n"
     "#ifndef __HIPCC_RTC__\n#include <hip/hip_runtime.h>\n#endif",
     "nvidia": "// Build: nvcc -arch={0} -std=c++17",
 }
+
+
+def hip_options(kernel: Kernel) -> tuple[str, ...]:
+    # In old versions, the fp16 dot product belongs to a feature that we would turn off.
+    has_dot = any(op.name == "dot" for op in kernel.body.walk())
+    features = [("-Xclang", "-target-feature", "-Xclang", f"-{name}") for name in amd_faults.FEATURES]
+    passes = [("-mllvm", option) for option in amd_faults.pass_options(kernel)]
+    return tuple(word for words in passes + features * (not has_dot) for word in words)
 
 
 def emit_file(kernel: Kernel, symbol: str, target: Target) -> str:
@@ -31,7 +40,7 @@ def emit_file(kernel: Kernel, symbol: str, target: Target) -> str:
     launch = f"// Launch {symbol} with blocks of {kernel.block_size} threads"
     if target.kind == "nvidia" and kernel.shared_bytes:
         launch += f" and {kernel.shared_bytes} bytes of dynamic shared memory"
-    opening = f"{launch}.\n{_OPENINGS[target.kind].format(target.processor)}"
+    opening = f"{launch}.\n{_OPENINGS[target.kind].format(target.processor, ' '.join(hip_options(kernel)))}"
     return (
         "\n\n".join(
             [opening, "namespace redkiln {", *prelude(target.kind, code), code, "}  // namespace redkiln"]

@@ -32,7 +32,10 @@ class _Llvm:
         require_support(kernel, target)
         dialect = _DIALECTS[target.kind](kernel, target)
         dynamic = kernel.shared_bytes if dialect.has_dynamic_shared else 0
-        return KernelText(symbol_of(kernel), emit_module(dialect), ".ll", "LLVM IR", dialect.format, dynamic)
+        text = emit_module(dialect)
+        return KernelText(
+            symbol_of(kernel), text, ".ll", "LLVM IR", dialect.format, dynamic, dialect.options()
+        )
 
     def compile(self, source: KernelText, target: Target, workers: Workers) -> bytes:
         code = _run(source, target, workers, assembly=source.format == "ptx")
@@ -44,7 +47,8 @@ class _Llvm:
 
 
 def _run(source: KernelText, target: Target, workers: Workers, assembly: bool) -> bytes:
-    request = {"text": source.text, "machine": _DIALECTS[target.kind].machine(target), "assembly": assembly}
+    machine = _DIALECTS[target.kind].machine(target)
+    request = {"text": source.text, "machine": machine, "options": source.options, "assembly": assembly}
     code = workers.run(_HANDLER, request, [str(Path(llvmlite.__file__).parents[1])])
     return narrow_stores(code.decode()).encode() if source.format == "ptx" else code
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from redkiln.codegen.backends import amd_faults
 from redkiln.codegen.backends.barriers import buffer_barriers, publishing_barriers
 from redkiln.codegen.backends.llvm.dialect import Access, Dialect
 from redkiln.codegen.backends.llvm.uniformity import varying_values
@@ -50,7 +51,11 @@ class Amdgcn(Dialect):
     @staticmethod
     def machine(target: Target) -> tuple[str, str, str]:
         features = f"+wavefrontsize{target.wave_size}{target.isa.llvm_features}"
+        features += "".join(f",-{name}" for name in amd_faults.FEATURES)
         return "amdgcn-amd-amdhsa", target.processor, features
+
+    def options(self) -> tuple[str, ...]:
+        return amd_faults.pass_options(self.kernel)
 
     def module(self, parameters: list[tuple[str, str]], body: str) -> str:
         axes = {op.attrs["axis"] for op in self.ops if op.name == "block_id"}

@@ -62,6 +62,10 @@ class Dialect(ABC):
     def machine(target: Target) -> tuple[str, str, str]:
         """LLVM's triple, processor and features."""
 
+    def options(self) -> tuple[str, ...]:
+        """LLVM's. They outlast a job, so one that any kernel sets must be set by all."""
+        return ()
+
     @abstractmethod
     def module(self, parameters: list[tuple[str, str]], body: str) -> str:
         """The whole module. A parameter is its type, and its attributes and name."""

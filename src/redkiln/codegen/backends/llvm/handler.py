@@ -31,6 +31,8 @@ def _optimise(module: Any, machine: Any) -> None:
 
 def handle(request: dict[str, Any]) -> bytes:
     machine = _machine(*request["machine"])
+    for option in request["options"]:
+        llvm.set_option("redkiln", option)
     head = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
     # A context of its own keeps the output independent of earlier jobs.
     with llvm.create_context() as context, llvm.parse_assembly(head + request["text"], context) as module:

@@ -1,0 +1,21 @@
+"""The parts of LLVM's AMD backend that make wrong code up to version 22, and that a switch turns off."""
+
+from redkiln.codegen.ir import Kernel
+from redkiln.core.dtypes import I16, U16
+
+FEATURES = (
+    # With it, sums of products of bytes become `v_dot4`, and lose what lies between a product and its sum.
+    # The dot products that we ask for belong to other features.
+    "dot7-insts",
+    "bitop3-insts",  # It gets a wrong truth table or operand where an expression uses a value twice.
+)
+
+# It folds a shuffle into a reversed subtraction or shift, where the chip shuffles the other operand.
+_FOLDING_SHUFFLES = "amdgpu-dpp-combine"
+# It takes a 16-bit arithmetic shift by 8 for a byte whose sign fills all 32 bits.
+_SELECTING_BYTES = "amdgpu-sdwa-peephole"
+
+
+def pass_options(kernel: Kernel) -> tuple[str, ...]:
+    has_shorts = any(kind.dtype in (I16, U16) for kind in kernel.types)
+    return f"-{_FOLDING_SHUFFLES}=0", f"-{_SELECTING_BYTES}={not has_shorts:d}"

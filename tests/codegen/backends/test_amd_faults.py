@@ -1,0 +1,52 @@
+"""Code that LLVM gets wrong for AMD, or that a chip does. The simulator shows neither."""
+
+import re
+
+import pytest
+from codegen.backends.harness import build, disassemble
+
+from redkiln.codegen import language as k
+from redkiln.core.dtypes import F16, F32, I8, I32, U16
+
+BACKENDS = ["llvm", pytest.param("cpp", marks=pytest.mark.ci)]
+
+
+def code_of(function, chip, dtype, result, width=1, backend="llvm"):
+    """For a function of three arrays' elements."""
+
+    def body(x, y, z, out):
+        at = k.index(k.thread_id(), 64) * width
+        out.store(at, function(*(array.load(at, width) for array in (x, y, z))))
+
+    return "\n".join(disassemble(build(body, chip, [dtype, dtype, dtype, result], 64, backend)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("chip", ["gfx906", "gfx1100"])
+def test_a_sum_of_products_of_bytes_keeps_what_lies_between(chip, backend):
+    def function(x, y, z):
+        return k.math.maximum(x.to(I32) * y.to(I32), 0) + x.to(I32) * z.to(I32)
+
+    code = code_of(function, chip, I8, I32, 4, backend)
+    assert code.count("v_max_i32") == 4 and "v_dot4" not in code
+
+
+def test_gfx950_uses_no_truth_tables():
+    assert "v_bitop3" not in code_of(lambda x, y, z: (x & y) ^ (x | z), "gfx950", I32, I32)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("chip", ["gfx90a", "gfx1100"])
+def test_a_shuffle_is_not_folded_into_a_reversed_instruction(chip, backend):
+    def function(x, y, z):
+        return (x - k.shuffle_xor(y, 1)) << k.shuffle_xor(z, 2)
+
+    assert re.findall(r"\w+_dpp", code_of(function, chip, I32, I32, 1, backend)) == ["v_mov_b32_dpp"] * 2
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_byte_widened_to_16_bits_does_not_fill_32(backend):
+    code = code_of(lambda x, y, z: x.to(U16).to(I32) + y.to(I32), "gfx90a", I8, I32, 2, backend)
+    assert "sdwa" not in code
+    # The switch is the worker's, and the next kernel must not inherit it.
+    assert "sdwa" in code_of(lambda x, y, z: x * y + z, "gfx900", F16, F32, 2, backend)
