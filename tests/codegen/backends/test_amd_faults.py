@@ -6,7 +6,7 @@ import pytest
 from codegen.backends.harness import build, disassemble
 
 from redkiln.codegen import language as k
-from redkiln.core.dtypes import F16, F32, I8, I32, U16
+from redkiln.core.dtypes import F16, F32, I8, I32, U16, U32, U64
 
 BACKENDS = ["llvm", pytest.param("cpp", marks=pytest.mark.ci)]
 
@@ -50,3 +50,11 @@ def test_a_byte_widened_to_16_bits_does_not_fill_32(backend):
     assert "sdwa" not in code
     # The switch is the worker's, and the next kernel must not inherit it.
     assert "sdwa" in code_of(lambda x, y, z: x * y + z, "gfx900", F16, F32, 2, backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [U32, I32, U64])
+def test_numbers_of_24_bits_are_not_divided_as_floats(dtype, backend):
+    """With a reciprocal that is one place too large, 0xBF2758 / 0xBF2759 would be 1."""
+    code = code_of(lambda x, y, z: (x & 0x7FFFFF) // (y & 0x7FFFFF | 1), "gfx1100", dtype, dtype, 2, backend)
+    assert "v_mul_hi_u32" in code

@@ -58,6 +58,15 @@ template <class T> INLINE T pin(T &value) {
   return value;
 }
 
+//== divisor
+// A masked-off load gives zero. Dividing by that would let the compiler take the mask as true.
+// And it divides numbers that it knows to have 24 bits as floats, and may get one too many.
+template <class T> INLINE T divisor(T x) {
+  int zero = 0;
+  if constexpr (sizeof(T) >= 4) asm("" : "+s"(zero));
+  return (x ? x : T(1)) | T(zero);
+}
+
 //== shuffle_word
 INLINE u32 shuffle_word(u32 word, int lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, word); }
 

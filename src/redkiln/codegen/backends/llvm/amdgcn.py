@@ -9,7 +9,7 @@ from redkiln.codegen.backends import amd_faults
 from redkiln.codegen.backends.barriers import buffer_barriers, publishing_barriers
 from redkiln.codegen.backends.llvm.dialect import Access, Dialect
 from redkiln.codegen.backends.llvm.uniformity import varying_values
-from redkiln.codegen.backends.llvm.writer import FALSE, TRUE, Value, constant, i32
+from redkiln.codegen.backends.llvm.writer import BITS, FALSE, TRUE, Value, constant, i32
 from redkiln.codegen.ir import Kernel, Op
 from redkiln.core.dtypes import BF16, F16, I8, DType
 from redkiln.core.targets import MatrixInstruction, Target, get_target
@@ -120,6 +120,18 @@ class Amdgcn(Dialect):
 
     def to_bfloat(self, a: Value) -> Value:
         return self.to_bfloat_natively(a)  # LLVM has the instruction, or the best sequence, for each chip.
+
+    def _hidden(self, a: Value, register: str) -> Value:
+        """The same, in a scalar (s) or vector (v) register. LLVM knows nothing else of it."""
+        call = f'call {a.type} asm "", "={register},0"({a}) nounwind willreturn memory(none)'
+        return self.writer.value(a.element, a.width, call)
+
+    def divisor(self, b: Value) -> Value:
+        """LLVM 22 divides numbers that it knows to have 24 bits as floats, and may get one too many."""
+        if BITS[b.element] < 32:
+            return b
+        zero = self._hidden(constant(b.element, 0), "s")
+        return self.writer.binary("or", b, self.writer.extract(zero, [0] * b.width))
 
     # Ordering
 

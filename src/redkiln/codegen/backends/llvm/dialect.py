@@ -156,6 +156,10 @@ class Dialect(ABC):
     def and_or(self, a: Value, b: Value, c: Value) -> Value:
         return self.writer.binary("or", self.writer.binary("and", a, b), c)
 
+    def divisor(self, b: Value) -> Value:
+        """An integer divisor that is no constant, as LLVM should see it."""
+        return b
+
     def renumber_after(self, op: Op) -> Callable[[], Value] | None:
         """If no index should stay in a register during this op: what gives the thread's number after it."""
         return None

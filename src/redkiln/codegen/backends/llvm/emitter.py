@@ -163,7 +163,8 @@ class _Emitter:
         if operation.startswith("s") and b.name.startswith("%"):
             least = w.compare("icmp eq", a, -1 << BITS[a.element] - 1)
             traps = w.binary("or", traps, w.binary("and", least, w.compare("icmp eq", b, -1)))
-        return w.binary(operation, a, w.select(traps, constant(a.element, 1, a.width), b))
+        divisor = w.select(traps, constant(a.element, 1, a.width), b)
+        return w.binary(operation, a, self.dialect.divisor(divisor) if b.name.startswith("%") else divisor)
 
     def _mulhi(self, op: Op, a: Value, b: Value) -> Value:
         w, bits = self.w, BITS[a.element]
