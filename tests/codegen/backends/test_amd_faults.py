@@ -58,3 +58,16 @@ def test_numbers_of_24_bits_are_not_divided_as_floats(dtype, backend):
     """With a reciprocal that is one place too large, 0xBF2758 / 0xBF2759 would be 1."""
     code = code_of(lambda x, y, z: (x & 0x7FFFFF) // (y & 0x7FFFFF | 1), "gfx1100", dtype, dtype, 2, backend)
     assert "v_mul_hi_u32" in code
+
+
+@pytest.mark.parametrize("small", [True, False])
+def test_a_store_cannot_overtake_a_load_of_the_same_place(small):
+    """Scalar loads have their own way to memory, so they are only for buffers that do not change."""
+
+    def body(x, y, z):
+        old = x[k.block_id()] + y[k.block_id()]
+        x.store(k.block_id() + k.thread_id(), 3.0)
+        z[k.block_id()] = old
+
+    code = "\n".join(disassemble(build(body, "gfx1100", [F32, F32, F32], 64, small=small)))
+    assert (code.count("s_load_b32"), code.count("global_load_b32")) == (1, 1)

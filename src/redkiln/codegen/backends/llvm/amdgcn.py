@@ -240,6 +240,9 @@ class Amdgcn(Dialect):
 
     def load(self, access: Access) -> Value:
         if not self._uses_descriptor(access):
+            if access.memory in self.use and not (self.is_unchanging(access.memory) or access.coherent):
+                # A later store can overtake a scalar load, and LLVM waits only if both have one pointer.
+                access = access._replace(position=self._hidden(access.position, "v"))
             return super().load(access)
         w, parts = self.writer, []
         for piece in self.pieces(access, _widest(access)):
