@@ -6,7 +6,7 @@ import pytest
 from codegen.backends.harness import build, disassemble
 
 from redkiln.codegen import language as k
-from redkiln.core.dtypes import F16, F32, I8, I32, U16, U32, U64
+from redkiln.core.dtypes import F16, F32, I8, I16, I32, I64, U16, U32, U64
 
 BACKENDS = ["llvm", pytest.param("cpp", marks=pytest.mark.ci)]
 
@@ -71,3 +71,12 @@ def test_a_store_cannot_overtake_a_load_of_the_same_place(small):
 
     code = "\n".join(disassemble(build(body, "gfx1100", [F32, F32, F32], 64, small=small)))
     assert (code.count("s_load_b32"), code.count("global_load_b32")) == (1, 1)
+
+
+@pytest.mark.parametrize("dtype", [I16, I32, I64])
+def test_the_bytes_of_a_sign_are_not_gathered_from_the_value(dtype):
+    def function(x, y, z):
+        shifted, x = (x >> 8).to(U32), x.to(U32)
+        return x >> 8 & 0xFF00 | x & 0xFF000000 | shifted >> 16 & 0xFF | shifted >> 8 & 0xFF0000
+
+    assert re.search(r"v_ashrrev_i\d+\S* v\S+ s\d", code_of(function, "gfx1100", dtype, U32))

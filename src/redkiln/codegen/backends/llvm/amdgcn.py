@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 from redkiln.codegen.backends import amd_faults
 from redkiln.codegen.backends.barriers import buffer_barriers, publishing_barriers
@@ -11,7 +12,7 @@ from redkiln.codegen.backends.llvm.dialect import Access, Dialect
 from redkiln.codegen.backends.llvm.uniformity import varying_values
 from redkiln.codegen.backends.llvm.writer import BITS, FALSE, TRUE, Value, constant, i32
 from redkiln.codegen.ir import Kernel, Op
-from redkiln.core.dtypes import BF16, F16, I8, DType
+from redkiln.core.dtypes import BF16, F16, I8, SIGNED, DType
 from redkiln.core.targets import MatrixInstruction, Target, get_target
 
 # An offset is the sum of a vector register, a scalar one and an immediate. The range check does not wrap,
@@ -126,12 +127,25 @@ class Amdgcn(Dialect):
         call = f'call {a.type} asm "", "={register},0"({a}) nounwind willreturn memory(none)'
         return self.writer.value(a.element, a.width, call)
 
-    def divisor(self, b: Value) -> Value:
-        """LLVM 22 divides numbers that it knows to have 24 bits as floats, and may get one too many."""
-        if BITS[b.element] < 32:
-            return b
+    def _with_unknown_bits(self, b: Value) -> Value:
         zero = self._hidden(constant(b.element, 0), "s")
         return self.writer.binary("or", b, self.writer.extract(zero, [0] * b.width))
+
+    def divisor(self, b: Value) -> Value:
+        """LLVM 22 divides numbers that it knows to have 24 bits as floats, and may get one too many."""
+        return b if BITS[b.element] < 32 else self._with_unknown_bits(b)
+
+    def shift_amount(self, op: Op, b: Value) -> Value:
+        """Where LLVM 22 gathers bytes with `v_perm`, it may take a byte of the value for one of its sign."""
+        is_by_bytes = any(b == constant(b.element, bits, b.width) for bits in range(8, BITS[b.element], 8))
+        if is_by_bytes and self.kernel.types[op.args[0]].dtype in SIGNED and op.args[0] in self._loaded:
+            return self._with_unknown_bits(b)
+        return b
+
+    @cached_property
+    def _loaded(self) -> set[int]:
+        """What follows from the data. Indices are not taken apart into bytes."""
+        return varying_values(self.kernel, ("load", "atomic", "compare_exchange"))
 
     # Ordering
 

@@ -160,6 +160,10 @@ class Dialect(ABC):
         """An integer divisor that is no constant, as LLVM should see it."""
         return b
 
+    def shift_amount(self, op: Op, b: Value) -> Value:
+        """Likewise, for a shift to the right."""
+        return b
+
     def renumber_after(self, op: Op) -> Callable[[], Value] | None:
         """If no index should stay in a register during this op: what gives the thread's number after it."""
         return None

@@ -125,6 +125,8 @@ class _Emitter:
 
     def op(self, op: Op, args: list[Value]) -> Value | list[Value] | None:
         name, w = op.name, self.w
+        if name == "shr":
+            args = [args[0], self.dialect.shift_amount(op, args[1])]
         if name in _INSTRUCTIONS:
             return w.binary(_choose(_INSTRUCTIONS[name], self.dtype(op.args[0])), *args)
         if name in _COMPARISONS:
