@@ -14,8 +14,9 @@ FEATURES = (
 _FOLDING_SHUFFLES = "amdgpu-dpp-combine"
 # It takes a 16-bit arithmetic shift by 8 for a byte whose sign fills all 32 bits.
 _SELECTING_BYTES = "amdgpu-sdwa-peephole"
+PAIRING = "amdgpu-enable-vopd"  # see `dual_issue`
 
 
-def pass_options(kernel: Kernel) -> tuple[str, ...]:
+def pass_options(kernel: Kernel, pairs: bool) -> tuple[str, ...]:
     has_shorts = any(kind.dtype in (I16, U16) for kind in kernel.types)
-    return f"-{_FOLDING_SHUFFLES}=0", f"-{_SELECTING_BYTES}={not has_shorts:d}"
+    return f"-{_FOLDING_SHUFFLES}=0", f"-{_SELECTING_BYTES}={not has_shorts:d}", f"-{PAIRING}={pairs:d}"

@@ -1,6 +1,7 @@
 """Linking an AMD code object."""
 
 import struct
+from collections.abc import Callable
 
 from redkiln.errors import CompileError
 from redkiln.system import elf
@@ -29,10 +30,24 @@ def _place(sections: list[Section], start: int) -> list[int]:
     return addresses
 
 
-def link_code_object(relocatable: bytes) -> bytes:
-    """The shared object that HIP loads, from one object file with no outside references."""
+def _rewrite_kernel(inputs: list[Section], symbols: list[Symbol], rewrite: Callable[[bytes], bytes]) -> None:
+    (place,) = (i for i, section in enumerate(inputs) if section.flags & EXECUTE)
+    (row,) = (i for i, symbol in enumerate(symbols) if symbol.section == place and symbol.is_global)
+    text, size = inputs[place].data, symbols[row].size
+    kernel = rewrite(text[:size])  # What follows is padding, for the chip's prefetching.
+    inputs[place] = inputs[place]._replace(data=kernel + text[size:])
+    symbols[row] = symbols[row]._replace(size=len(kernel))
+
+
+def link_code_object(relocatable: bytes, rewrite: Callable[[bytes], bytes] | None = None) -> bytes:
+    """The shared object that HIP loads, from one object file with no outside references.
+
+    `rewrite` changes the instructions of its one kernel, which must hold no relocation.
+    """
     inputs = elf.read_sections(relocatable)
     symbols = elf.read_symbols(inputs)
+    if rewrite:
+        _rewrite_kernel(inputs, symbols, rewrite)
     if missing := [symbol.name for symbol in symbols[1:] if not symbol.section]:
         raise CompileError(f"it refers to {', '.join(missing)}, which nothing defines")
     exported = [symbol for symbol in symbols if symbol.is_global]

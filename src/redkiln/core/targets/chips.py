@@ -15,7 +15,7 @@ _GFX10 = AmdIsa(0x31016000, row_xor=True)
 # LLVM 22 leaves halves of registers unused here. Later versions use them, so turn that off for those.
 _GFX12 = AmdIsa(0x31004000, row_xor=True, mixed_sign_dot=True)
 # LLVM 22 is the first to use halves of registers, which gave AMD's Triton team wrong results on real cards.
-_GFX11 = _GFX12._replace(llvm_features=",-real-true16")
+_GFX11 = _GFX12._replace(pair_hazard=True, llvm_features=",-real-true16")
 
 _AMD: dict[str, Any] = {
     "shared_bytes": 64 * KB,

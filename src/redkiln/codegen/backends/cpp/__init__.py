@@ -47,7 +47,7 @@ class _Cpp:
         require_support(kernel, target)
         text = emit_file(kernel, symbol, target)
         if compiler is HIPRTC:
-            return KernelText(symbol, text, ".hip", "HIP C++", "hsaco", options=hip_options(kernel))
+            return KernelText(symbol, text, ".hip", "HIP C++", "hsaco", options=hip_options(kernel, target))
         return KernelText(symbol, text, ".cu", "CUDA C++", "cubin", kernel.shared_bytes)
 
     def compile(self, source: KernelText, target: Target, workers: Workers) -> bytes:

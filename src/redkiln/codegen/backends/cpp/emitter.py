@@ -27,11 +27,11 @@ _OPENINGS = {
 }
 
 
-def hip_options(kernel: Kernel) -> tuple[str, ...]:
+def hip_options(kernel: Kernel, target: Target) -> tuple[str, ...]:
     # In old versions, the fp16 dot product belongs to a feature that we would turn off.
     has_dot = any(op.name == "dot" for op in kernel.body.walk())
     features = [("-Xclang", "-target-feature", "-Xclang", f"-{name}") for name in amd_faults.FEATURES]
-    passes = [("-mllvm", option) for option in amd_faults.pass_options(kernel)]
+    passes = [("-mllvm", option) for option in amd_faults.pass_options(kernel, not target.isa.pair_hazard)]
     return tuple(word for words in passes + features * (not has_dot) for word in words)
 
 
@@ -40,7 +40,9 @@ def emit_file(kernel: Kernel, symbol: str, target: Target) -> str:
     launch = f"// Launch {symbol} with blocks of {kernel.block_size} threads"
     if target.kind == "nvidia" and kernel.shared_bytes:
         launch += f" and {kernel.shared_bytes} bytes of dynamic shared memory"
-    opening = f"{launch}.\n{_OPENINGS[target.kind].format(target.processor, ' '.join(hip_options(kernel)))}"
+    opening = (
+        f"{launch}.\n{_OPENINGS[target.kind].format(target.processor, ' '.join(hip_options(kernel, target)))}"
+    )
     return (
         "\n\n".join(
             [opening, "namespace redkiln {", *prelude(target.kind, code), code, "}  // namespace redkiln"]

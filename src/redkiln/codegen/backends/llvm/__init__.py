@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import llvmlite
 
+from redkiln.codegen.backends.amd_faults import PAIRING
 from redkiln.codegen.backends.code_object import link_code_object
+from redkiln.codegen.backends.dual_issue import CannotSplit, split_unsafe_pairs
 from redkiln.codegen.backends.interface import Backend, KernelText, symbol_of
 from redkiln.codegen.backends.llvm.amdgcn import Amdgcn
 from redkiln.codegen.backends.llvm.dialect import Dialect
@@ -20,6 +23,7 @@ from redkiln.core.targets import Target
 
 _DIALECTS: dict[str, type[Dialect]] = {"amd": Amdgcn, "nvidia": Nvptx, "cpu": Host}
 _HANDLER = Path(__file__).with_name("handler.py")
+_UNSPLIT = "; In the code object, the v_dual pairs that this chip may get wrong are two instructions each.\n"
 
 
 class _Llvm:
@@ -39,11 +43,17 @@ class _Llvm:
 
     def compile(self, source: KernelText, target: Target, workers: Workers) -> bytes:
         code = _run(source, target, workers, assembly=source.format == "ptx")
-        return link_code_object(code) if source.format == "hsaco" else code
+        if source.format != "hsaco":
+            return code
+        try:
+            return link_code_object(code, split_unsafe_pairs if target.isa.pair_hazard else None)
+        except CannotSplit:
+            unpaired = replace(source, options=(*source.options, f"-{PAIRING}=0"))
+            return link_code_object(_run(unpaired, target, workers, assembly=False))
 
     def assembly(self, source: KernelText, target: Target) -> str:
         with Workers() as workers:
-            return _run(source, target, workers, assembly=True).decode()
+            return _UNSPLIT * target.isa.pair_hazard + _run(source, target, workers, assembly=True).decode()
 
 
 def _run(source: KernelText, target: Target, workers: Workers, assembly: bool) -> bytes:

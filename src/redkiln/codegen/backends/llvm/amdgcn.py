@@ -56,7 +56,7 @@ class Amdgcn(Dialect):
         return "amdgcn-amd-amdhsa", target.processor, features
 
     def options(self) -> tuple[str, ...]:
-        return amd_faults.pass_options(self.kernel)
+        return amd_faults.pass_options(self.kernel, pairs=True)
 
     def module(self, parameters: list[tuple[str, str]], body: str) -> str:
         axes = {op.attrs["axis"] for op in self.ops if op.name == "block_id"}
