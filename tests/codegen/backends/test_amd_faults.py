@@ -80,3 +80,9 @@ def test_the_bytes_of_a_sign_are_not_gathered_from_the_value(dtype):
         return x >> 8 & 0xFF00 | x & 0xFF000000 | shifted >> 16 & 0xFF | shifted >> 8 & 0xFF0000
 
     assert re.search(r"v_ashrrev_i\d+\S* v\S+ s\d", code_of(function, "gfx1100", dtype, U32))
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
+def test_gfx950_has_no_packed_fmas(chip):
+    code = code_of(lambda x, y, z: x * y[1] + z * y[0], chip, F32, F32, 2)
+    assert ("v_pk_fma_f32" in code) == (chip == "gfx942")

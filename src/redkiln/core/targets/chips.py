@@ -15,7 +15,10 @@ _GFX10 = AmdIsa(0x31016000, row_xor=True)
 # LLVM 22 leaves halves of registers unused here. Later versions use them, so turn that off for those.
 _GFX12 = AmdIsa(0x31004000, row_xor=True, mixed_sign_dot=True)
 # LLVM 22 is the first to use halves of registers, which gave AMD's Triton team wrong results on real cards.
-_GFX11 = _GFX12._replace(pair_hazard=True, llvm_features=",-real-true16")
+_GFX11 = _GFX12._replace(pair_hazard=True, faulty_features=("real-true16",))
+_CDNA = _GFX9._replace(wide_store_hazard=True)
+# `v_pk_fma_f32` sometimes drops a term where it spreads an operand's high half, as AMD's rocMLIR team found.
+_GFX950 = _CDNA._replace(faulty_features=("packed-fp32-ops",))
 
 _AMD: dict[str, Any] = {
     "shared_bytes": 64 * KB,
@@ -31,7 +34,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "vega": {"wave_size": 64, "isa": _GFX9, "register_granule": 4},
     "cdna": {
         "wave_size": 64,
-        "isa": _GFX9._replace(wide_store_hazard=True),
+        "isa": _CDNA,
         "registers": 512,  # Half of them only for matrix instructions, loads and stores.
         "registers_per_unit": 128 * KB,
         "dot_types": _DOTS,
@@ -100,7 +103,7 @@ CHIPS = [
     _amd("90a", "cdna", 104, Rates(1700, 2.05, 1412, 8, 5100, 512, 512, 128), matrix=matrix.CDNA2),
     _amd("942", "cdna", 304, Rates(2100, 4.5, 4199, 256, 7310, 2048, 1024, 128), matrix=matrix.CDNA3, **_CHIPLETS),
     _amd("950", "cdna", 256, Rates(2400, 4.5, 6000, 256, 8530, 4096, 2048, 128), matrix=matrix.CDNA4, **_CHIPLETS,
-         **_LARGE_LDS),
+         **_LARGE_LDS, isa=_GFX950),
     _amd("1010", "rdna1", 40, Rates(1900, 3.15, 400, 4, 1900, 64, 64, 64)),
     _amd("1011", "rdna1", 40, Rates(1600, 3.15, 400, 4, 1600, 256, 128, 64), dot_types=_DOTS),
     _amd("1012", "rdna1", 22, Rates(1800, 3.15, 200, 2, 900, 256, 128, 64), dot_types=_DOTS),

@@ -28,11 +28,14 @@ _OPENINGS = {
 
 
 def hip_options(kernel: Kernel, target: Target) -> tuple[str, ...]:
-    # In old versions, the fp16 dot product belongs to a feature that we would turn off.
+    options = [
+        word for x in amd_faults.pass_options(kernel, not target.isa.pair_hazard) for word in ("-mllvm", x)
+    ]
     has_dot = any(op.name == "dot" for op in kernel.body.walk())
-    features = [("-Xclang", "-target-feature", "-Xclang", f"-{name}") for name in amd_faults.FEATURES]
-    passes = [("-mllvm", option) for option in amd_faults.pass_options(kernel, not target.isa.pair_hazard)]
-    return tuple(word for words in passes + features * (not has_dot) for word in words)
+    for name in amd_faults.faulty_features(target):
+        if not (has_dot and name == amd_faults.UNSIGNED_DOTS):  # In old versions, the fp16 one belongs to it.
+            options += "-Xclang", "-target-feature", "-Xclang", f"-{name}"
+    return tuple(options)
 
 
 def emit_file(kernel: Kernel, symbol: str, target: Target) -> str:

@@ -51,8 +51,7 @@ class Amdgcn(Dialect):
 
     @staticmethod
     def machine(target: Target) -> tuple[str, str, str]:
-        features = f"+wavefrontsize{target.wave_size}{target.isa.llvm_features}"
-        features += "".join(f",-{name}" for name in amd_faults.FEATURES)
+        features = ",-".join([f"+wavefrontsize{target.wave_size}", *amd_faults.faulty_features(target)])
         return "amdgcn-amd-amdhsa", target.processor, features
 
     def options(self) -> tuple[str, ...]:
