@@ -1,6 +1,9 @@
 """Programs whose outputs come back as inputs, against ONNX Runtime with those fed back by hand."""
 
+import copy
 import functools
+import itertools
+import sys
 
 import numpy as np
 import onnx
@@ -14,6 +17,7 @@ from redkiln.cli import app
 from redkiln.core.symbolic import evaluate
 from redkiln.errors import InputError, ModelError
 from redkiln.plan import Segment
+from redkiln.runtime.program.state import State
 
 
 def in_turn(forms):
@@ -134,6 +138,49 @@ def test_a_run_that_is_repeated_in_fp32_counts_once(device):
     assert_close(state["old_ring"][2], x.sum(0) * 1001)
     assert len(program.time({"x": x, "at": [[2]]}, 2, state)) == 2
     assert_close(state["old_ring"][2], x.sum(0) * 1001)
+
+
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy])
+def test_pythons_copies_are_independent(copier, device):
+    program = redkiln.compile(parse(COUNTER, w=noise(3, 3), zero=[0]), device, state="auto")
+    state = program.new_state()
+    program.run({"x": noise(2, 3), "at": [[2]]}, copier(state))
+    assert not state["old_ring"].any()
+
+
+def test_an_interrupt_as_the_state_moves_on_leaves_all_of_it_as_it_was(device):
+    model = parse(
+        """(float[1, 3] x, float[3] old_sum, float[p, 3] old_rows, float[2, 3] old_ring)
+        => (float[3] y, float[3] new_sum, float[q, 3] new_rows, float[2, 3] new_ring) {
+        y = ReduceSum<keepdims=0>(x, zero)
+        new_sum = Add(old_sum, y)
+        new_rows = Concat<axis=0>(old_rows, x)
+        new_ring = ScatterND<reduction="add">(old_ring, at, x)
+    }""",
+        zero=[0],
+        at=[[1]],
+    )
+    program, feed = redkiln.compile(model, device, state="auto"), {"x": np.ones((1, 3), np.float32)}
+    program.run(feed, state := program.new_state())
+
+    def interrupt(frame, event, argument):
+        if frame.f_code is not State.commit.__code__:
+            return None
+        if event == "line" and next(lines) == fatal:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for fatal in itertools.count():
+        lines, former = itertools.count(), sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            program.run(feed, state)
+            break
+        except KeyboardInterrupt:
+            assert [state[name].sum() for name in state] == [3, 3, 3], fatal
+        finally:
+            sys.settrace(former)
+    assert fatal > 3 and [state[name].sum() for name in state] == [6, 6, 6]
 
 
 def test_a_bundle_keeps_its_state_and_takes_dimensions_by_name(tmp_path):

@@ -185,13 +185,13 @@ class Program(Closeable):
                     for value in inputs.values():
                         if isinstance(value, Buffer):
                             value.require_value()
+                    if state:
+                        state.commit(held, sized)
                 except BaseException:
                     if state and execution.has_begun:
                         self._queue.drain()
                         state.roll_back(held, sized, execution.walk(Walk).span)
                     raise
-                if state:
-                    state.commit(held, sized)
 
     def run_async(
         self, feed: Mapping[str, Any], stream: Stream, outputs: Mapping[str, Any] | None = None

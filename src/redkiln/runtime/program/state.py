@@ -83,16 +83,17 @@ class State(Closeable):
             return self._named(name).read_on(self._queue)
 
     def __setitem__(self, name: str, value: np.ndarray) -> None:
-        held, array = self._named(name), np.asarray(value)
-        port = held.pair.input
-        extents = zip(port.shape or (), array.shape, strict=False)
-        has_shape = array.ndim == len(held.shape) and all(a == b for a, b in extents if isinstance(a, int))
+        port, array = self._named(name).pair.input, np.asarray(value)
+        shape = port.shape or ()
+        extents = zip(shape, array.shape, strict=False)
+        has_shape = array.ndim == len(shape) and all(a == b for a, b in extents if isinstance(a, int))
         if array.dtype != port.dtype or not has_shape:
             raise InputError(
                 f"The state {name!r} is {describe(port.dtype, port.shape)}, so it cannot hold "
                 f"{describe(array.dtype, array.shape)}."
             )
         with self.lock:
+            held = self._named(name)  # A first run, perhaps another thread's, replaces it.
             span = self._zeros(held, array.shape)
             self.device.context.write(span, held.in_memory_order(array))
             held.span, held.shape, held.is_sized = span, array.shape, True
@@ -106,6 +107,11 @@ class State(Closeable):
                 span = self._moved(held, held.shape)
                 twin.held[name] = Held(held.pair, held.dtype, held.shape, span, is_sized=held.is_sized)
         return twin
+
+    __copy__ = copy  # Python's own would share the tensors.
+
+    def __deepcopy__(self, memo: object) -> State:
+        return self.copy()
 
     def close(self) -> None:
         with self.lock:
@@ -182,6 +188,11 @@ class State(Closeable):
     def roll_back(self, inputs: Mapping[str, Held], sized: SizedPlan, span: Callable[[int], Span]) -> None:
         """Undo what a failed run wrote in place. Its work must have ended. `span` finds the plan's buffers."""
         context = self.device.context
+        for source, _ in sized.loaded.state:  # Ctrl-C may have come in the middle of `commit`.
+            held = inputs[source.name]
+            held.shape = sized.geometries[id(source)].shape
+            if held.span is not span(source.buffer):
+                held.span, held.spare = held.spare, held.span
         for undo in reversed(sized.loaded.plan.undo):
             kind = np.dtype(f"V{undo.itemsize}")
             places, values = (context.read(span(index)) for index in (undo.places, undo.values))
