@@ -9,9 +9,12 @@ import onnx.parser
 import onnxruntime
 import pytest
 from decoders import Reference, decoder, feed_for
+from runtime import double
 
 from redkiln import ort
+from redkiln.ort import providers
 from redkiln.runtime import Buffer
+from redkiln.runtime.drivers.operations import Fill
 
 X, W = np.arange(6, dtype=np.float32).reshape(2, 3), np.float32([1, 2, 3])
 
@@ -179,3 +182,17 @@ def test_a_cache_that_is_both_past_and_present_keeps_its_memory(machine, form):
         np.testing.assert_allclose(binding.get_outputs()[0].numpy(), reference.step(feed), atol=1e-3)
     for name, value in cache.items():
         np.testing.assert_allclose(value.numpy(), reference.cache[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [double.Hip, double.Cuda])
+def test_synchronize_inputs_waits_for_another_librarys_work(kind, monkeypatch):
+    library, session = kind(), ort.InferenceSession(MODEL, providers=["CPUExecutionProvider"])
+    library.lags, gpu, binding = True, library.open(), session.io_binding()
+    monkeypatch.setattr(providers, "open_gpu", lambda kind, number: gpu)
+    x, driver = gpu.upload(X), gpu.context.driver
+    driver.submit(driver.foreign_stream(0), Fill.flat(x.span))
+    binding.bind_input("x", "cuda", 0, np.float32, X.shape, x.address)
+    binding.bind_output("t")
+    binding.synchronize_inputs()
+    session.run_with_iobinding(binding)
+    assert not binding.copy_outputs_to_cpu()[0].any() and not library.faults

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from redkiln.ort.errors import BindingError
+from redkiln.ort.errors import BindingError, translated
 from redkiln.ort.values import OrtValue, device_for
 from redkiln.plan.model import describe
 from redkiln.runtime import Buffer, Device, Program, Stream
@@ -50,7 +50,7 @@ def _overlap(a: Buffer, b: Buffer) -> bool:
 
 
 class IOBinding:
-    """A run is complete when it returns, so there is never anything to wait for."""
+    """A run is complete when it returns."""
 
     def __init__(self, session: Any) -> None:
         self._names = list(session._arguments)
@@ -133,6 +133,12 @@ class IOBinding:
         self._outputs = {}
 
     def synchronize_inputs(self) -> None:
-        pass
+        """Another library may still be using the bound memory on the default stream, for which no run waits."""
+        values = *self._inputs.values(), *(x.value for x in self._outputs.values() if x.is_given)
+        for context in {x._data.device.context for x in values if isinstance(x._data, Buffer)}:
+            if (default := context.driver.foreign_stream(0)) is not None:
+                with translated():
+                    context.driver.finish_stream(default)
 
-    synchronize_outputs = synchronize_inputs
+    def synchronize_outputs(self) -> None:
+        pass
