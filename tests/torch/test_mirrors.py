@@ -12,6 +12,7 @@ from torch import nn
 from torch_backend import RADEON, compiled, spy
 
 from redkiln.compiler.planner import Planner
+from redkiln.errors import InputError
 from redkiln.runtime import open_device
 from redkiln.runtime.program.borrowed import BorrowedRun
 from redkiln.runtime.queue import Queue
@@ -170,6 +171,17 @@ def test_a_stale_index_fails_no_call():
     run(torch.randn(7))
     order.numpy()[0] = 2
     torch.testing.assert_close(run(x := torch.randn(5)), function(x))
+
+
+@torch.no_grad()
+def test_a_weight_whose_storage_was_freed_is_refused():
+    layer, x = nn.Linear(8, 8), torch.randn(3, 8)
+    (run := compiled(layer, device=RADEON))(x)
+    layer.weight.untyped_storage().resize_(0)
+    with pytest.raises(InputError, match="freed"):
+        run(x)
+    layer.weight.data = torch.randn(8, 8)
+    torch.testing.assert_close(run(x), layer(x))
 
 
 def test_a_weight_that_changes_each_time_costs_no_second_run(monkeypatch):

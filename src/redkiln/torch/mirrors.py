@@ -90,6 +90,8 @@ class Mirrors:
         if (start, size) not in copies:
             first = tensor.untyped_storage().data_ptr()
             last = first + tensor.untyped_storage().nbytes()
+            if start + size > last:
+                raise InputError("A weight's storage has been freed or shrunk. Restore it before the call.")
             for key, old in list(
                 copies.items()
             ):  # Those go that it replaces, or from which the storage moved.
