@@ -4,8 +4,12 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+
+from redkiln.torch import takeover
 
 pytestmark = pytest.mark.ci
 
@@ -82,3 +86,50 @@ def test_a_second_start_comes_from_the_cache(tmp_path):
     first, second = (launch(tmp_path, PLAIN, "--debug", device="sim:gfx1100") for _ in range(2))
     assert "Sequential (20 weights) runs on sim:gfx1100" in first.stderr
     assert (first.stdout, second.stdout) == ("compiled\n['--debug'] seen\n", "['--debug'] seen\n")
+
+
+@pytest.fixture
+def model(monkeypatch):
+    """A model in a process that has been taken over."""
+    monkeypatch.setattr(torch.nn.Module, "__call__", takeover._call)
+    monkeypatch.setenv("REDKILN_TORCH_DEVICE", "cpu")
+    takeover._compiled.cache_clear()
+    return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()).requires_grad_(False)
+
+
+def in_a_new_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def test_a_hook_that_is_added_later_runs_in_any_thread(model):
+    for x in torch.ones(2, 4), torch.ones(4):
+        assert in_a_new_thread(model, x).all()
+        with model[0].register_forward_hook(lambda module, inputs, y: y * 0):
+            assert not in_a_new_thread(model, x).any()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_cannot_be_compiled_is_left_to_pytorch_and_spoils_nothing(model, capsys):
+    x, dual = torch.ones(2, 4), torch.autograd.forward_ad
+    wanted = model[1](model[0](x))
+    found = torch.jit.script(model)(x), torch.jit.trace(model, x, check_trace=False)(x), torch.vmap(model)(x)
+    torch.testing.assert_close(found, (wanted,) * 3)
+    with dual.dual_level():
+        assert dual.unpack_dual(model(dual.make_dual(x, x))).tangent is not None
+    (lazy := torch.nn.Sequential(torch.nn.LazyLinear(4), torch.nn.Tanh()))(x)
+    assert not capsys.readouterr().err
+    lazy.requires_grad_(False)(x)
+    assert "preparing 2 operations" in capsys.readouterr().err
+
+
+def test_a_model_on_which_pytorch_gives_up_takes_no_other_with_it(model, capsys):
+    class Broken(torch.nn.Sequential):
+        def forward(self, x):
+            for _ in self:
+                torch._dynamo.graph_break()
+            return x
+
+    Broken(*model)(x := torch.ones(2, 4))
+    model(x)
+    assert "preparing 2 operations of Sequential" in capsys.readouterr().err

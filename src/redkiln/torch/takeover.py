@@ -4,8 +4,10 @@ import contextlib
 import functools
 import sys
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,10 +15,11 @@ import torch
 from redkiln.system import settings
 from redkiln.system.progress import SHOWN
 
-# All models go through one function, and libraries wrap many a `forward` in the same decorator.
+# A class's models go through one function, and libraries wrap many a `forward` in the same decorator.
 _MOST_GRAPHS = 256
 _plain_call = torch.nn.Module.__call__
 _is_model: "weakref.WeakKeyDictionary[torch.nn.Module, bool]" = weakref.WeakKeyDictionary()
+_is_configured = ContextVar("is_configured", default=False)  # Each thread has PyTorch's settings for itself.
 
 
 class _Thread(threading.local):
@@ -33,8 +36,18 @@ def install() -> None:
 def _call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or _thread.model is not None or not _is_taken(module):
         return _plain_call(module, *args, **kwargs)
+    if not _is_configured.get():
+        _configure()
     with _inside(module):
-        return _compiled()(module, args, kwargs)
+        return _compiled(type(module))(module, args, kwargs)
+
+
+def _configure() -> None:
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
+    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, _MOST_GRAPHS)
+    config.skip_nnmodule_hook_guards = False  # Or a hook that is added after the first call would never run.
+    _is_configured.set(True)
 
 
 @contextlib.contextmanager
@@ -48,19 +61,30 @@ def _inside(module: torch.nn.Module) -> Iterator[None]:
 
 
 def _is_taken(module: torch.nn.Module) -> bool:
+    if _is_transformed():
+        return False
     if module not in _is_model:
+        weights = list(module.parameters())
+        if any(map(torch.nn.parameter.is_lazy, weights)):  # This call makes them.
+            return False
         has_layers = next(module.children(), None) is not None
         is_compiled = hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
-        _is_model[module] = has_layers and next(module.parameters(), None) is not None and not is_compiled
+        is_python = not isinstance(module, torch.jit.ScriptModule)
+        _is_model[module] = has_layers and bool(weights) and is_python and not is_compiled
         if _is_model[module]:
-            _announce(module)
+            _announce(module, weights)
     return _is_model[module]
 
 
-def _announce(module: torch.nn.Module) -> None:
+def _is_transformed() -> bool:
+    """TorchScript's tracer, `torch.func` and forward derivatives follow only PyTorch's own operators."""
+    has_duals = torch.autograd.forward_ad._current_level >= 0
+    return has_duals or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def _announce(module: torch.nn.Module, weights: Sequence[torch.Tensor]) -> None:
     from redkiln.torch.devices import place_for  # A program that runs no model never loads the compiler.
 
-    weights = list(module.parameters())
     home = next((x.device for x in weights if x.device.type == "cuda"), torch.device("cpu"))
     place = place_for(home, settings.TORCH_DEVICE.get())
     _say(f"{type(module).__name__} ({sum(x.numel() for x in weights):,} weights) runs on {place.device}")
@@ -75,7 +99,7 @@ def _run(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 
 @functools.cache
-def _compiled() -> Callable[..., Any]:
+def _compiled(kind: type) -> Callable[..., Any]:
     from redkiln.torch.backend import backend
 
     options = {"device": settings.TORCH_DEVICE.get(), "precision": settings.TORCH_PRECISION.get()}
@@ -85,7 +109,6 @@ def _compiled() -> Callable[..., Any]:
         _say(f"preparing {count:,} operations of {type(_thread.model).__name__}")
         return backend(graph, example_inputs, options=options)
 
-    config = torch._dynamo.config
-    config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
-    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, _MOST_GRAPHS)
-    return torch.compile(_run, backend=reporting)
+    # PyTorch gives up on a function's code for good, and one model must not take the others with it.
+    code = _run.__code__.replace(co_name=kind.__name__)
+    return torch.compile(types.FunctionType(code, globals()), backend=reporting)
