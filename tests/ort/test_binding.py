@@ -13,7 +13,7 @@ from runtime import double
 
 from redkiln import ort
 from redkiln.ort import providers
-from redkiln.runtime import Buffer
+from redkiln.runtime import Buffer, Device
 from redkiln.runtime.drivers.operations import Fill
 
 X, W = np.arange(6, dtype=np.float32).reshape(2, 3), np.float32([1, 2, 3])
@@ -196,3 +196,14 @@ def test_synchronize_inputs_waits_for_another_librarys_work(kind, monkeypatch):
     binding.synchronize_inputs()
     session.run_with_iobinding(binding)
     assert not binding.copy_outputs_to_cpu()[0].any() and not library.faults
+
+
+def test_a_new_binding_at_each_step_makes_no_new_stream(machine, monkeypatch):
+    machine("cuda")
+    session, make, made = ort.InferenceSession(MODEL, providers=["CUDAExecutionProvider"]), Device.stream, []
+    monkeypatch.setattr(Device, "stream", lambda device: made.append(device) or make(device))
+    for _ in range(3):
+        (binding := session.io_binding()).bind_cpu_input("x", X)
+        binding.bind_output("y", "cuda")
+        session.run_with_iobinding(binding)
+    assert len(made) == 1

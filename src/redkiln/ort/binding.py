@@ -1,5 +1,6 @@
 """Inputs and outputs that stay where they are from run to run."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,12 @@ def _overlap(a: Buffer, b: Buffer) -> bool:
     return a.address < b.address + b.nbytes and b.address < a.address + a.nbytes
 
 
+class Streams(threading.local):
+    """A session's stream for each thread. Programs make a new IOBinding at each step, so that cannot own one."""
+
+    stream: Stream | None = None
+
+
 class IOBinding:
     """A run is complete when it returns."""
 
@@ -56,7 +63,6 @@ class IOBinding:
         self._names = list(session._arguments)
         self._inputs: dict[str, OrtValue] = {}
         self._outputs: dict[str, _Output] = {}
-        self._stream: Stream | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
         self.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(arr_on_cpu))
@@ -100,7 +106,7 @@ class IOBinding:
                 name, OrtValue._at(buffer_ptr, shape, element_type, device_type, device_id)
             )
 
-    def _run(self, program: Program, feed: Mapping[str, Any]) -> None:
+    def _run(self, program: Program, feed: Mapping[str, Any], streams: Streams) -> None:
         if not self._outputs:
             raise BindingError("No output is bound. Call bind_output first.")
         local = {name: x for name, x in self._outputs.items() if x.is_on(program.device)}
@@ -113,7 +119,7 @@ class IOBinding:
         inputs = [x for x in feed.values() if isinstance(x, Buffer)]
         given = {name: x.value._data for name, x in local.items() if x.is_given}
         direct = {name: x for name, x in given.items() if not any(_overlap(x, other) for other in inputs)}
-        stream = self._stream = self._stream or program.device.stream()
+        stream = streams.stream = streams.stream or program.device.stream()
         buffers = program.run_async(feed, stream, direct)
         stream.synchronize()
         for name, output in self._outputs.items():

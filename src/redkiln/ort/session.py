@@ -16,7 +16,7 @@ from redkiln import api
 from redkiln.compiler import cache
 from redkiln.errors import Error
 from redkiln.ort import description, rewriting
-from redkiln.ort.binding import IOBinding
+from redkiln.ort.binding import IOBinding, Streams
 from redkiln.ort.description import ModelMetadata, NodeArg
 from redkiln.ort.errors import BindingError, Fail, InvalidArgument, translated
 from redkiln.ort.options import RunOptions, SessionOptions
@@ -69,7 +69,7 @@ class InferenceSession:
                 program = api.compile(
                     self._changed or self._model, choice.device, shapes=shapes, precision=choice.precision
                 )
-        self._choice, self._program = choice, program
+        self._choice, self._program, self._streams = choice, program, Streams()
         self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
         self._scalars = {port.name for port in program.signature.inputs if port.shape == ()}
         self._names = [port.name for port in program.signature.outputs]
@@ -177,6 +177,6 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         try:
             with self._running(list(iobinding._outputs), run_options):
-                iobinding._run(self._program, self._unwrapped(iobinding._inputs))
+                iobinding._run(self._program, self._unwrapped(iobinding._inputs), self._streams)
         except Error as error:
             raise BindingError(str(error)) from error
