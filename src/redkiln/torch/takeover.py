@@ -39,7 +39,7 @@ def _call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not _is_configured.get():
         _configure()
     with _inside(module):
-        return _compiled(type(module))(module, args, kwargs)
+        return _compiled(type(module).__name__)(module, args, kwargs)
 
 
 def _configure() -> None:
@@ -99,7 +99,7 @@ def _run(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 
 @functools.cache
-def _compiled(kind: type) -> Callable[..., Any]:
+def _compiled(name: str) -> Callable[..., Any]:
     from redkiln.torch.backend import backend
 
     options = {"device": settings.TORCH_DEVICE.get(), "precision": settings.TORCH_PRECISION.get()}
@@ -110,5 +110,5 @@ def _compiled(kind: type) -> Callable[..., Any]:
         return backend(graph, example_inputs, options=options)
 
     # PyTorch gives up on a function's code for good, and one model must not take the others with it.
-    code = _run.__code__.replace(co_name=kind.__name__)
+    code = _run.__code__.replace(co_name=name)
     return torch.compile(types.FunctionType(code, globals()), backend=reporting)
