@@ -210,3 +210,16 @@ def test_masks_that_are_partly_known_when_compiling(machine, dtype, width):
     masks = known & flags[:, None, None]
     np.testing.assert_array_equal(loaded, np.where(masks, x, x[0]) * (places < used[:, None]))
     np.testing.assert_array_equal(stored, masks * x)
+
+
+def test_a_masked_load_stays_before_a_store_to_its_place(machine):
+    x, y, masks = np.arange(4, dtype=F32), np.arange(10, 18, dtype=F32), np.array([True, False, True, True])
+
+    def body(x, y, masks):
+        mask = masks.load(0, 4)
+        old = x.load(0, 4, mask)
+        x.store(0, y.load(0, 4), mask)
+        y.store(0, k.where(mask, old, y.load(4, 4)))
+
+    machine.run(body, x, y, masks)
+    assert (x.tolist(), y[:4].tolist()) == ([10, 1, 12, 13], [0, 15, 2, 3])

@@ -153,7 +153,9 @@ class Host(Dialect):
         w, zero = self.writer, Value(access.element, access.width, "zeroinitializer")
 
         def masked() -> Value:
-            return w.call(*zero[:2], "masked.load", f"ptr align {access.align} {pointer.name}", mask, zero)
+            loaded = w.call(*zero[:2], "masked.load", f"ptr align {access.align} {pointer.name}", mask, zero)
+            # LLVM 22 merges the load into a later choice by the same mask, even past a store.
+            return loaded if self.is_unchanging(access.memory) else w.value(*zero[:2], f"freeze {loaded}")
 
         def whole() -> Value:
             """Volatile, so that LLVM concludes nothing from the elements that lie outside the array."""
