@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -88,6 +88,7 @@ class Node:
     dtype: DType
     shape: Shape
     source: str
+    predicates: tuple[Dim, ...] = ()  # of the branches in which it was made
 
     @property
     def rank(self) -> int:
@@ -192,7 +193,7 @@ class Graph:
         limits.require_within(len(kind[1]), limits.MOST_RANK, "axes in a tensor")
         count = math.prod(extent for extent in kind[1] if isinstance(extent, int))
         limits.require_within(count, limits.MOST_ELEMENTS, "elements in a tensor")
-        node = Node(self, next(self._ids), op, inputs, attrs, *kind, self.source)
+        node = Node(self, next(self._ids), op, inputs, attrs, *kind, self.source, self.predicates)
         if op is READ_SIZE:
             self.size_readers[attrs["size"].atom] = node
         return node
@@ -264,6 +265,19 @@ class Graph:
             users[node].append(node)
         return users
 
+    def copying(self, nodes: Iterable[Node]) -> Iterator[Node]:
+        """Each of `nodes` in turn. What is added meanwhile gets its source, and belongs to its branches.
+
+        Two branches get no new node in common. Every run would compute that, also one whose shapes do not fit it.
+        """
+        self.checks = {}
+        known: dict[tuple[Dim, ...], dict[Any, Node]] = {}  # New ids keep the order, which is the model's.
+        for node in nodes:
+            self.source, self.predicates = node.source, node.predicates
+            self._known = known.setdefault(node.predicates, {})
+            yield node
+        self.predicates, self._known = (), known.get((), {})
+
     def rewrite(self, replace: Callable[[Node, Callable[[Node], Node]], Node | None]) -> None:
         """Rebuild the graph. `replace(node, new)` gives a node's successor, or None for a plain copy.
 
@@ -271,12 +285,7 @@ class Graph:
         """
         successors: dict[Node, Node] = {}
         order, guards = self.nodes(), dict(self.env.deferred_guards)
-        self.checks, self._known = (
-            {},
-            {},
-        )  # New ids keep the order of the nodes, which is the order of the model.
-        for node in order:
-            self.source = node.source
+        for node in self.copying(order):
             successor = replace(node, successors.__getitem__)
             if successor is None:
                 inputs = [successors[x] for x in node.inputs]

@@ -257,14 +257,12 @@ def _extract(
     copies = {
         x: body.input(str(number), x.dtype, x.shape) for number, x in enumerate((*parameters, *captured))
     }
-    for node in order:
-        if node in needed and node not in copies:
-            body.source = node.source
-            copies[node] = (
-                body.constant(node.attrs["value"])
-                if node.op is CONSTANT
-                else body.add(node.op, [copies[x] for x in node.inputs], node.attrs)
-            )
+    for node in body.copying(x for x in order if x in needed and x not in copies):
+        copies[node] = (
+            body.constant(node.attrs["value"])
+            if node.op is CONSTANT
+            else body.add(node.op, [copies[x] for x in node.inputs], node.attrs)
+        )
     graph.env.deferred_guards = guards  # The copies have required all again, and without its predicates.
     body.outputs = {str(number): copies[node] for number, node in enumerate(results)}
     optimise(body)

@@ -57,6 +57,37 @@ def test_a_large_branch_runs_only_when_it_is_taken(device):
             assert any("large" in launch.sources for launch in program.kernels) == (shift > 0)
 
 
+def test_equal_work_in_two_branches_need_not_fit_unless_one_is_taken(device):
+    branches = """<
+        then_branch = a () => (r) { square = Reshape (kept, four) p = MatMul (square, square) r = Neg (p) },
+        else_branch = b () => (r) { r = Identity (other) }
+    >"""
+    text = f"""(float[20] x, bool[20] a) => (y, z) {{
+        kept = Compress (x, a)
+        size = Size (kept)
+        fits = Equal (size, whole)
+        is_long = GreaterOrEqual (size, whole)
+        y = If (fits) {branches}
+        z = If (is_long) {branches}
+    }}"""
+    feeds = [{"x": noise(20), "a": np.arange(20) < n} for n in (16, 3)]
+    agree(parse(text, whole=16, four=[4, 4], other=noise(4, 4)), *feeds, device=device)
+
+
+def test_branches_that_multiply_one_tensor_by_weights_of_two_depths(device):
+    text = """(float[1, 20] x, bool[20] a) => (y) {
+        kept = Compress <axis = 1> (x, a)
+        size = Size (kept)
+        is_long = Equal (size, whole)
+        y = If (is_long) <
+            then_branch = a () => (r) { p = MatMul (kept, deep) r = MatMul (p, last) },
+            else_branch = b () => (r) { p = MatMul (kept, shallow) r = MatMul (p, last) }
+        >
+    }"""
+    model = parse(text, whole=16, deep=noise(16, 8), shallow=noise(3, 8), last=noise(8, 2))
+    agree(model, *({"x": noise(1, 20), "a": np.arange(20) < n} for n in (16, 3)), device=device)
+
+
 def test_sizes_in_a_branch_that_is_not_taken_may_be_huge_or_not_fit(device):
     text = """(int64[1, 1] n, float[6] x) => (y) {
         length = Reshape (n, line)

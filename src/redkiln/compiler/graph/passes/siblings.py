@@ -53,7 +53,8 @@ def merge_siblings(graph: Graph) -> None:
     for node in users:
         plain = (node.op is DOT and node.rank == 2) or (node.op is CONV and node.attrs["groups"] == 1)
         if plain and is_weight(node.inputs[1]) and node.shape[1] % 8 == 0:
-            candidates[node.inputs[0], format_of(node.inputs[1]), *sorted(node.attrs.items())].append(node)
+            kind = node.predicates, format_of(node.inputs[1]), *sorted(node.attrs.items())
+            candidates[node.inputs[0], kind].append(node)
     family_of: dict[Node, Family] = {}
     for siblings in candidates.values():
         families = _families(tuple(siblings), users) if len(siblings) > 1 else []
