@@ -80,6 +80,13 @@ def test_a_finite_mask_leaves_its_keys_a_weight_where_an_earlier_one_hides_the_o
     assert templates(check(m.proto(attention(m, mask)[0]), m.feed, "cpu"))[-1] == "attention"
 
 
+def test_a_mask_over_keys_and_values_that_a_batch_shares():
+    m = Model()
+    scores = m.MatMul(m.input(3, QUERIES, 16), m.noise(16, KEYS))
+    weights = m.Softmax(m.Where(m.input(value=VISIBLE["causal"]), scores, -np.inf))
+    assert templates(check(m.proto(m.MatMul(weights, m.noise(KEYS, 16))), m.feed, "cpu"))[-1] == "attention"
+
+
 @pytest.mark.parametrize("device, precision", DEVICES)
 def test_heads_that_share_keys_read_them_once(device, precision):
     m, seen = Model(opset=23), []

@@ -38,7 +38,8 @@ def _fused(match: Match, new: New) -> Node:
     q, keys = (build.reshape(x, (*batch, *x.shape[-2:])) for x in (q, keys))
     while route[1:] and (factor := leading_factor(route)) is not None:
         route, scale = route[1:], scale * factor
-    masks = trailing_masks(route)
+    # Keys that a batch shares make all its queries the rows of one product, which the masks' spans do not follow.
+    masks = trailing_masks(route) if route[0].shape[-2] == q.shape[-2] else []
     steps, extras = steps_of(route)
     extras = [build.reshape(new(x), (*q.shape[:-1], keys.shape[-1])) for x in extras]
     spans = [spans_for(route[-len(masks) - 1], masks, new, batch)] if masks else []
