@@ -54,7 +54,7 @@ def transposed_conv(x: Node, w: Node, groups: int, window: Window) -> Node:
     y = b.reshape(
         y, (batch, groups * outward, *(n * stride for n, stride in zip(cells, strides, strict=True)))
     )
-    high = (-n - unused for n, unused in zip(window.high, fill, strict=True))
+    high = tuple(-n - unused for n, unused in zip(window.high, fill, strict=True))
     return b.pad(y, (0, 0, *(-n for n in window.low)), (0, 0, *high))
 
 
