@@ -19,11 +19,12 @@ from redkiln.compiler.ranges import Ranges, checked_ranges, cover
 from redkiln.compiler.shapes import Request, Values, checked_shapes, request_for, require_all
 from redkiln.compiler.sources import Source
 from redkiln.compiler.state import Pairs, state_pairs, without_state
+from redkiln.compiler.varying import Varying, reading
 from redkiln.compiler.widening import Widening
 from redkiln.core.symbolic import Guard
 from redkiln.core.targets import Target
 from redkiln.core.targets.lists import TargetChoice, choose_targets
-from redkiln.errors import InputError
+from redkiln.errors import InputError, ModelError, UnsupportedError
 from redkiln.plan import Bundle, Plan
 from redkiln.plan.model import StatePair
 from redkiln.runtime import Device, Program, open_device
@@ -59,10 +60,12 @@ def compile(
     source, signature = first.source, first.source.signature
     fixed, plans = checked_shapes(signature, shapes), []
     pairs = state_pairs(signature, state, shapes)
-    widening = Widening(_with_state(first, pairs))
+    widening, varying = Widening(_with_state(first, pairs)), Varying()
 
     def plan(request: Request, values: Values, any_example: bool = False) -> Plan:
-        planner = widening.planner
+        return varying.plan(widening.planner, functools.partial(make, request, values, any_example))
+
+    def make(request: Request, values: Values, any_example: bool, planner: Planner) -> Plan:
         if tuning:
             from redkiln.tuning.tuner import tuned_plan  # Most programs never need its import.
 
@@ -138,12 +141,18 @@ def build(
 
 
 def _plans(planner: Planner, shapes: Ranges, values: Values) -> list[Plan]:
-    """A switch among the inputs, such as a decoder's `use_cache_branch`, gets plans for both positions."""
+    """A switch among the inputs, such as a decoder's `use_cache_branch`, gets plans for both positions.
+
+    The sizes that other inputs decide are read in each run, if the operators allow that.
+    """
     try:
         return _covering(planner, shapes, values)
     except NeedsValue as need:
         name = need.name
         switches = {port.name for port in planner.source.signature.inputs if port.dtype == np.bool_}
+        if name not in switches and name not in planner.varying:
+            with contextlib.suppress(ModelError, UnsupportedError):
+                return _plans(reading(planner, name), shapes, values)
         if name not in switches or set(shapes[name]) - {1}:
             raise
     return [
@@ -162,12 +171,9 @@ def _covering(planner: Planner, shapes: Ranges, values: Values) -> list[Plan]:
             made[repr(request)] = planner.plan(request, values, choices)
         return made[repr(request)]
 
-    return [
-        plan(request)
-        for request in cover(
-            planner.source, shapes, lambda request: plan(request).guards, values, planner.options.state
-        )
-    ]
+    state, varying = planner.options.state, planner.varying
+    requests = cover(planner.source, shapes, lambda request: plan(request).guards, values, state, varying)
+    return list(map(plan, requests))
 
 
 def _guards(planner: Planner, request: Request) -> tuple[Guard, ...]:

@@ -174,9 +174,10 @@ def test_a_stale_index_fails_no_call():
 
 
 @torch.no_grad()
-def test_a_weight_whose_storage_was_freed_is_refused():
+@pytest.mark.parametrize("where", [RADEON, "cpu"])
+def test_a_weight_whose_storage_was_freed_is_refused(where):
     layer, x = nn.Linear(8, 8), torch.randn(3, 8)
-    (run := compiled(layer, device=RADEON))(x)
+    (run := compiled(layer, device=where))(x)
     layer.weight.untyped_storage().resize_(0)
     with pytest.raises(InputError, match="freed"):
         run(x)

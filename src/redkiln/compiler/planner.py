@@ -56,6 +56,7 @@ class Planner:
     source: Source
     options: Options
     target: Target
+    varying: frozenset[str] = frozenset()  # It is in no key, since a plan says which values it needs.
 
     def __post_init__(self) -> None:
         if self.options.backend == "cpp" and self.target.wgmma:  # C++ has no way to say those.
@@ -113,7 +114,7 @@ class Planner:
     def imported(self, request: Request, values: Values) -> Graph:
         """As the importer gives it, before any pass."""
         graph = Graph()
-        graph.for_cpu = not self.target.is_gpu
+        graph.for_cpu, graph.varying = not self.target.is_gpu, self.varying
         add_inputs(graph, self.source.signature, request, self.options.state)
         self.source.model.build(graph, values)
         return graph

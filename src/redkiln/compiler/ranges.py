@@ -63,6 +63,7 @@ def cover(
     guards_of: Callable[[Request], Sequence[Guard]],
     values: Mapping[str, np.ndarray] | None = None,
     state: Sequence[StatePair] = (),
+    varying: frozenset[str] = frozenset(),
 ) -> list[Request]:
     """Requests whose plans serve every shape within `shapes` that the model can take."""
     if not any(map(_has_range, shapes.values())):
@@ -101,6 +102,7 @@ def cover(
             for name, shape in shapes.items()
         }
         graph = Graph()
+        graph.varying = varying
         add_inputs(graph, model.signature, request, state)
         try:
             model.build(graph, values or {})

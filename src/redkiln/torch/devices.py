@@ -1,6 +1,7 @@
 """Where a part runs, and how PyTorch's tensors get there."""
 
 import functools
+import itertools
 import math
 import weakref
 from abc import ABC, abstractmethod
@@ -46,7 +47,10 @@ class Place(ABC):
 def _addresses(run: BorrowedRun, inputs: Tensors, outputs: Tensors) -> tuple[int, ...]:
     """Between the two lie the empty inputs that only carry a size."""
     carriers = (0,) * (len(run.byte_sizes) - len(inputs) - len(outputs))
-    return (*map(_address, inputs), *carriers, *map(_address, outputs))
+    addresses = *map(_address, inputs), *carriers, *map(_address, outputs)
+    if not all(itertools.compress(addresses, run.byte_sizes)):
+        raise InputError("A tensor's storage has been freed. Give it its memory back before the call.")
+    return addresses
 
 
 class OnHost(Place):

@@ -48,7 +48,9 @@ class ValueOrigin(enum.IntEnum):
     SHAPES = enum.auto()  # and constants
     SWITCHES = enum.auto()  # single bools that are fed
     SETTINGS = enum.auto()  # a few fed integers
-    FEW_NUMBERS = enum.auto()  # fed floats, or a summary such as a sum, which many feeds have in common
+    FEW_NUMBERS = (
+        enum.auto()
+    )  # fed floats or counters, or a summary such as a sum, which many feeds have in common
     DATA = enum.auto()
 
 
@@ -65,7 +67,7 @@ def _own_origin(x: Node) -> ValueOrigin:
     count, is_fed = symbolic.product(x.shape), x.graph.inputs.get(x.attrs.get("name", "")) is x
     if not is_fed or x.rank > 1 or x.graph.env.example(count) > _SETTING:
         return ValueOrigin.DATA
-    if x.dtype in dtypes.FLOATS:
+    if x.dtype in dtypes.FLOATS or x.attrs["name"] in x.graph.varying:
         return ValueOrigin.FEW_NUMBERS
     return ValueOrigin.SWITCHES if x.dtype == dtypes.BOOL and count == 1 else ValueOrigin.SETTINGS
 

@@ -26,8 +26,8 @@ def transposed_conv(x: Node, w: Node, groups: int, window: Window) -> Node:
         return _by_products(x, w, groups, window)
     if all(n == 1 for n in x.shape[2:]) and groups == 1:  # Each filter is the whole result of one point.
         y = b.matmul(b.reshape(x, x.shape[:2]), b.reshape(w, (w.shape[0], product(w.shape[1:]))))
-        low, high = ((0, 0, *(-n for n in side)) for side in (window.low, window.high))
-        return b.pad(b.reshape(y, (x.shape[0], *w.shape[1:])), low, high)
+        before, after = ((0, 0, *(-n for n in side)) for side in (window.low, window.high))
+        return b.pad(b.reshape(y, (x.shape[0], *w.shape[1:])), before, after)
     rank, strides = w.rank - 2, window.strides
     zeros, kernel = (0,) * rank, window.spans
     taps = tuple((size + stride - 1) // stride for size, stride in zip(kernel, strides, strict=True))

@@ -137,6 +137,7 @@ class Graph:
         self.aliases: dict[str, str] = {}
         # The inputs and outputs that a State holds, each with the axis along which it grows, if any.
         self.state: dict[str, int | None] = {}
+        self.varying: frozenset[str] = frozenset()  # inputs that have too many values for that
         self.for_cpu = False  # Builders may then pick the forms that are quicker there.
         self.size_readers: dict[Var, Node] = {}  # the READ_SIZE of each data-dependent size
         self.sizes_read: dict[Node, Dim] = {}  # the data-dependent size that holds each node's value
