@@ -99,6 +99,17 @@ def test_it_sees_declared_types_and_row_major_order_among_narrowed_convolutions(
     assert len({launch.binary for launch in program.kernels if launch.template == "custom"}) == 1
 
 
+def test_it_sees_a_state_that_grows_in_row_major_order(device):
+    text = """(float[2, n, 3] past, float[2, 1, 3] x) => (float[2, m, 3] present, float[2, n, 3] y) {
+        present = Concat<axis = 1>(past, x)
+        y = my.Shift(past)
+    }"""
+    program = redkiln.compile(model(text), device, operators=[SHIFT], state={"present": "past"})
+    state, rows = program.new_state(), np.arange(24, dtype=F32).reshape(2, 4, 3)
+    state["past"] = rows[:, :3]
+    np.testing.assert_array_equal(program.run({"x": rows[:, 3:]}, state=state)["y"], rows[:, :3] + 1)
+
+
 def test_a_rule_that_looks_at_a_size_gets_a_plan_for_each_answer(device):
     def at_most_four(x):
         return k.TensorType(x.dtype, (min(x.size, 4) if x.size != 9 else int(x.size / 3),))

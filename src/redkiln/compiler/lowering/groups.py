@@ -32,7 +32,13 @@ def is_inline(node: Node) -> bool:
 def is_read_in_place(operand: Node, reader: Node) -> bool:
     """A user's kernel takes row-major arrays of the declared types, as these are already."""
     is_result = operand.op is RESULT and operand.inputs[0].op is CUSTOM
-    return reader.op is CUSTOM and (operand.op in (INPUT, CONSTANT) or is_result)
+    return reader.op is CUSTOM and (operand.op is CONSTANT or is_result or _is_row_major_input(operand))
+
+
+def _is_row_major_input(node: Node) -> bool:
+    """A state has the axis that grows outermost."""
+    name = node.attrs["name"] if node.op is INPUT else None
+    return name is not None and name not in node.graph.port_strides and not node.graph.state.get(name)
 
 
 @dataclass(eq=False)
