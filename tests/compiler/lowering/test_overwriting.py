@@ -109,3 +109,21 @@ def test_an_onnx_loop_carries_its_table_in_place(device):
     agree(model, feed, device=device)
     (program := redkiln.compile(model, device)).run(feed)
     assert sum(evaluate(launch.traffic, {}) >= 300 * 20 * 4 for launch in program.kernels) == 2
+
+
+def test_appending_a_states_own_row_shares_no_kernel_with_appending_anothers():
+    model = parse(
+        """(float[n,4] a, float[n,4] b) => (float[m,4] longer_a, float[m,4] longer_b, float[1,4] y) {
+            row = Slice(a, last, end, axis)
+            new = Neg(row)
+            longer_a = Concat<axis = 0>(a, new)
+            longer_b = Concat<axis = 0>(b, new)
+            y = ReduceSum(b, axis)
+        }""",
+        last=[-1], end=[1 << 30], axis=[0],
+    )  # fmt: skip
+    program = redkiln.compile(model, "cpu", state={"longer_a": "a", "longer_b": "b"})
+    state, (a, b) = program.new_state(), noise(2, 3, 4)
+    state["a"], state["b"] = a, b
+    program.run({}, state=state)
+    np.testing.assert_array_equal(state["b"], np.concatenate([b, -a[-1:]]))

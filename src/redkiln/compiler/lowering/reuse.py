@@ -5,7 +5,7 @@ from typing import Any
 
 from redkiln.compiler.graph import Node
 from redkiln.compiler.graph.index_maps import exact_position, gathered_position, generic_index
-from redkiln.compiler.graph.ir import CONSTANT, uniform_value
+from redkiln.compiler.graph.ir import CONSTANT, INPUT, uniform_value
 from redkiln.compiler.graph.ops.indexing import GATHER, UPDATE
 from redkiln.compiler.graph.ops.reductions import REDUCE
 from redkiln.compiler.lowering.analysis import Analysis
@@ -23,6 +23,7 @@ def describe(analysis: Analysis, group: Group) -> tuple[list[Node], Hashable]:
     entries: list[Hashable] = []
     precision, home, computed = analysis.precision, analysis.placement.home, group.computed
     stores = analysis.placement.written_by(group)
+    places = [storage for _, storage in stores]
 
     def memory(storage: Storage) -> Hashable:
         is_small = analysis.is_small(analysis.buffers.all[storage.buffer].size)
@@ -30,7 +31,9 @@ def describe(analysis: Analysis, group: Group) -> tuple[list[Node], Hashable]:
 
     def detail(node: Node) -> Hashable:
         if node in home and node not in computed:
-            return memory(home[node]), uniform_value(node) is None
+            # An input that the kernel also writes, as by appending to it, is read through that store.
+            store = places.index(home[node]) if node.op is INPUT and home[node] in places else None
+            return memory(home[node]), uniform_value(node) is None, store
         if node.op is CONSTANT:
             return node.attrs["value"].tobytes() if node.attrs["value"].size == 1 else None
         inputs = tuple([visit(x) for x in (node.inputs[1:] if node.op is UPDATE else node.inputs)])
