@@ -183,3 +183,18 @@ def test_a_length_on_the_device_bounds_the_keys_and_blocks_share_them(device, pr
     assert device == "cpu" or program.kernels[-1].config["split_kv"] > 1
     m.feed[end][0] = -9  # These rows see no key, and so weigh all alike.
     assert_close(program.run(m.feed), reference(proto, m.feed), 3e-3)
+
+
+def test_more_stages_than_tiles_of_masked_keys():
+    m = Model()
+    shapes = (16, 16), (16, 256), (256, 16)
+    q, keys, v = (m.input(value=m.noise(1, 1, *shape, scale=0.5).astype(np.float16)) for shape in shapes)
+    scores = m.Where(m.input(value=np.tri(16, 256, 200, bool)), m.MatMul(q, keys), np.float16(-np.inf))
+    proto = m.proto(m.MatMul(m.Softmax(scores), v))
+
+    def choose(template):
+        is_other = template.name != "attention"
+        return next(x for x in template.ranked if is_other or (x.tile_n, x.stages) == (256, 3))
+
+    program = compile_with(choose, proto, "sim:sm_90")
+    assert_close(program.run(m.feed), reference(proto, m.feed), 3e-3)

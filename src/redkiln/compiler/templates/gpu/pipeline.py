@@ -7,7 +7,7 @@ from typing import TypeVar
 from redkiln.codegen import language as k
 from redkiln.compiler.templates.gpu.tiles import LoadedTile
 from redkiln.compiler.templates.sites import clamped
-from redkiln.core.symbolic import Dim
+from redkiln.core.symbolic import Dim, bounds
 
 State = TypeVar("State")
 Middle = TypeVar("Middle")
@@ -42,7 +42,10 @@ class Copying:
 
     @property
     def ahead(self) -> list[int]:
-        return k.unroll(self.steps if self.all_fit else self.stages - 1 - (self.lag or 0))  # type: ignore[arg-type]
+        if self.all_fit:
+            return k.unroll(self.steps)  # type: ignore[arg-type]
+        # A tile has no more copies than there can be steps.
+        return k.unroll(min(self.stages - 1 - (self.lag or 0), max(bounds(self.steps)[1], 1)))
 
     def begin(self, feeds: Sequence[Feed], first: Callable[[], None]) -> None:
         """`first` starts any other loads. Copies that it starts have arrived by the first step."""
