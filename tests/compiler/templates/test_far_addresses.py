@@ -5,6 +5,8 @@ import pytest
 from models import Model, assert_close, reference
 
 import redkiln
+from redkiln.codegen.language.builder import current
+from redkiln.compiler.templates.sort import Sort
 
 ROWS, STEP, COLUMNS = 24, 22_000, 4352  # Every `STEP`-th row counts, and the last of those lies past 2 ** 31.
 
@@ -43,3 +45,18 @@ def test_rows_that_lie_far_apart(dtype, device):
     actual = program.run(far.feed | {x: given})
     assert size > 1 << 31
     assert_close(dict(zip(expected, actual.values(), strict=True)), expected, 1e-5)
+
+
+@pytest.mark.parametrize("count, bits", [(20_000, 32), (40_000, 64)])
+def test_a_workspace_may_need_wider_indices_than_any_tensor(count, bits, monkeypatch):
+    """A sort keeps each key twice, and these keys never reach memory."""
+    m, widths, emit = Model(), set(), Sort.emit
+
+    def noting(template, config):
+        widths.add(8 * current().index_type.itemsize)
+        emit(template, config)
+
+    monkeypatch.setattr(Sort, "emit", noting)
+    distances = m.Abs(m.Sub(m.input(count, 1), m.input(1, count)))
+    redkiln.compile(m.proto(m.TopK(distances, [3], outputs=2)[1]), "sim:gfx1100")
+    assert max(widths) == bits

@@ -76,6 +76,7 @@ class Arguments:
         """`small` says whether 32 bits reach all of each tensor, and `is_small` asks that of a count of bytes."""
         self._numbers = {node: number for number, node in enumerate(instance.nodes)}
         self._buffers, self.small, self._is_small = instance.buffers, small, is_small
+        self.is_outgrown = False  # A workspace has more elements than a 32-bit index reaches.
         self._stores = instance.stores
         self._arrays: dict[Recipe, k.Array] = {}
         self.recipes: dict[int, Recipe] = {}  # by the parameter's place
@@ -128,6 +129,7 @@ class Arguments:
     def workspace(self, dtype: DType, count: Dim, zeroed: bool) -> k.Array:
         details = len(self._arrays), "zeroed" if zeroed else "scratch", dtype, count
         small = self.small and self._is_small(count * dtype.itemsize)  # It can be larger than any tensor.
+        self.is_outgrown |= self.small and not small and not self._is_small(count)
         return self._array("work", Recipe(Instance.workspace, details), dtype, small=small)
 
     def undo(self, number: int, dtype: DType) -> tuple[k.Array, k.Array]:

@@ -92,7 +92,7 @@ class GroupTask(Task):
         computed = self.group.computed
         return [x for x in self.instance.nodes if x in self.instance.home and x not in computed]
 
-    def _job(self) -> Job:
+    def _job(self, may_be_small: bool = True) -> Job:
         analysis, instance = self.analysis, self.instance
         buffers = analysis.buffers.all
         written = [buffers[storage.buffer] for _, storage in self.stores]
@@ -100,7 +100,8 @@ class GroupTask(Task):
         sizes += [
             symbolic.product(x.shape) * (x.dtype.itemsize if x.op is CONSTANT else 1) for x in instance.nodes
         ]
-        arguments = Arguments(instance, all(map(analysis.is_small, dict.fromkeys(sizes))), analysis.is_small)
+        small = may_be_small and all(map(analysis.is_small, dict.fromkeys(sizes)))
+        arguments = Arguments(instance, small, analysis.is_small)
         # Short formulas do where all that is stored is rounded to 16 bits anyway.
         is_rounded = all(storage.dtype in dtypes.HALVES for _, storage in self.stores)
         exact = not is_rounded or not analysis.precision.exact.isdisjoint(instance.nodes)
@@ -119,7 +120,10 @@ class GroupTask(Task):
     def trace(self, choose: Choose = untuned) -> list[Traced]:
         job = self._job()
         template = _named_template(job)
-        main = self._trace(job, template, choose(template))
+        main = self._trace(job, template, config := choose(template))
+        if job.inliner.arguments.is_outgrown:
+            job = self._job(may_be_small=False)
+            main = self._trace(job, _named_template(job), config)
         if not main.launch.prefills:
             return [main]
         job = self._job()
