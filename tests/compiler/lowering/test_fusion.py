@@ -17,6 +17,7 @@ from models import (
 )
 
 import redkiln
+from redkiln.compiler.lowering import fusion
 
 DEVICES = pytest.mark.parametrize("where", ["cpu", "sim:gfx1100"])
 
@@ -147,3 +148,20 @@ def test_fp16_keeps_the_declared_types_and_exact_integers(where):
     program = check(m.proto(y, large, half, m.Greater(large, 4099)), m.feed, where, "fp16")
     kinds = [x.dtype.name for x in program.run(m.feed).values()]
     assert kinds == ["float32", "int64", "float16", "bool"]
+
+
+def test_a_dense_block_with_more_concats_than_a_kernel_writes_to(monkeypatch):
+    monkeypatch.setattr(fusion, "_MOST_DELIVERIES", 2)
+    m = Model()
+    parts = [m.Relu(m.linear(m.input(2, 8), 8, 8))]
+    for count in range(1, 6):
+        parts.append(m.Tanh(m.linear(m.Concat(*parts, axis=1), 8 * count, 8)))
+    check(m.proto(parts[-1]), m.feed, "cpu")
+
+
+def test_a_rows_value_that_only_another_kernel_works_out():
+    m = Model()
+    x = m.input(8200, 4)
+    totals = m.ReduceSum(x, [1])
+    scaled = m.Mul(m.linear(m.Mul(x, x), 4, 4), m.Add(totals, m.input(1)))
+    check(m.proto(scaled, m.ReduceMax(totals)), m.feed, "sim:gfx1100")

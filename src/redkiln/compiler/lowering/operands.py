@@ -206,6 +206,10 @@ class Reductions(RowWork):
         read_again = {x for node in per_element for x in node.inputs} | {
             x for _, x, _ in self.elements.stores
         }
+        needed = {node for _, node, _ in stores}  # Any other member is left to the kernels that read it.
+        for node in reversed(group.members):
+            needed.update(node.inputs if node in needed else ())
+        self._spread = [x.inputs[0] for x in group.members if x.op is BROADCAST and x in needed]
         terms = [node.inputs[0] for node in self.nodes[-1]]
         self.dear_terms = [n for n, x in enumerate(terms) if x.op is EXP and x in per_element & read_again]
 
@@ -231,7 +235,7 @@ class Reductions(RowWork):
     def store_rows(self, site: Site, wanted: Mask) -> None:
         site = site.at(self.locate(site.index))
         self.rows.write(site, wanted)
-        for node in (x.inputs[0] for x in self.rows.group.members if x.op is BROADCAST):
+        for node in self._spread:
             self.inliner.hold(node, site.at(self.rows.index_of(node, site.index)))
 
     def store_elements(self, site: Site, wanted: Mask) -> None:

@@ -230,6 +230,8 @@ class Placement:
             home, first = self.home[whole], whole.inputs.index(parts[0])
             keeps_vectors = all(symbolic.alignment(part.shape[axis]) % 8 == 0 for part in whole.inputs)
             holds_parts = whole.inputs[first : first + len(parts)] == parts
+            # A part that is copied there comes only just before the whole is read.
+            holds_parts &= not any((whole, first + number) in self._copies for number in range(len(parts)))
             if holds_parts and keeps_vectors and (home.dtype, home.order) == wanted:
                 before = sum(part.shape[axis] for part in whole.inputs[:first])
                 return replace(home, offset=home.offset + before * home.strides[axis])
