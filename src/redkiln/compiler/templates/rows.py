@@ -151,9 +151,10 @@ class Rows(Template[RowsConfig]):
     def _shared_bytes(self, config: RowsConfig) -> int:
         """Where several waves share a row, each reduction has a place for the total of each."""
         waves = config.threads // self._lanes(config)
+        rounds = 1 if self._parts(config) == 1 else 2  # The last block then totals the parts.
         sizes = (reduction.dtype.itemsize for reductions in self.work.passes for reduction in reductions)
         return (
-            sum(-(-waves * config.rows * self.row_width * size // 128) * 128 for size in sizes)
+            rounds * sum(-(-waves * config.rows * self.row_width * size // 128) * 128 for size in sizes)
             if waves > 1
             else 0
         )
