@@ -5,6 +5,8 @@ import pytest
 from models import WHOLE_MODELS, Model, check, templates
 from template_cases import CASES
 
+import redkiln
+
 CI = pytest.mark.ci
 CHIPS = ["gfx1100", "gfx942", "gfx1030", "sm_90"]
 CHIPS += [pytest.param(chip, marks=CI) for chip in ("gfx900", "gfx90a", "gfx1201", "gfx950", "gfx908")]
@@ -64,3 +66,22 @@ def test_blocks_share_a_row_of_any_type_and_open_length(dtype, where, device):
         (actual,) = program.run({x: (given := values(length))}).values()
         np.testing.assert_array_equal(actual, given.max(1, keepdims=True))
     assert len(program.plans) == 1
+
+
+def test_blocks_that_share_many_sums_fit_shared_memory():
+    m = Model()
+    tall = [m.input(value=np.zeros((), np.float16), declared=(8191, 1024)) for _ in range(8)]
+    program = redkiln.compile(m.proto(*(m.ReduceSum(x, [0]) for x in tall)), "sim:gfx1100")
+    assert templates(program) == ["rows"]
+
+
+def test_a_factor_whose_padding_starts_within_a_vector():
+    m = Model()
+    padded = m.Pad(m.Slice(m.input(40, 32), [0], [29], [1]), [0, 0, 0, 3])
+    check(m.proto(m.linear(padded, 32, 24)), m.feed, "sim:sm_90")
+
+
+def test_a_factor_that_lies_at_an_odd_place_in_a_concat():
+    m = Model()
+    parts = [m.Relu(m.linear(m.input(40, 16), 16, width)) for width in (3, 32, 5)]
+    check(m.proto(m.Concat(*parts, axis=1), m.linear(parts[1], 32, 24)), m.feed, "sim:sm_90")

@@ -106,6 +106,14 @@ class Inliner:
             node = node.inputs[0]
         return node, site
 
+    def paddings(self, node: Node, index: Shape) -> Iterator[tuple[Dim, Dim]]:
+        """The positions and extents by which `locate` masks, with no code emitted."""
+        while self.storage(node) is None:
+            ((operand, index),) = _operands_at(node, index)
+            if node.op is PAD:
+                yield from ((index[axis], operand.shape[axis]) for axis in _padded_axes(node))
+            node = operand
+
     def offsets(self, node: Node, index: Shape) -> list[Dim]:
         """The offsets that computing `node` at `index` reads, with no code emitted."""
         found: dict[tuple[Node, Shape], list[Dim]] = {}
@@ -314,14 +322,17 @@ def _before_padding(pad: Node, index: Shape) -> Shape:
     return tuple((position - low) // (gap + 1) for position, low, gap in parts)
 
 
+def _padded_axes(pad: Node) -> list[int]:
+    amounts = zip(*map(pad.attrs.get, ("low", "high", "interior")), strict=True)
+    return [axis for axis, own in enumerate(amounts) if own != (0, 0, 0)]
+
+
 def _unpadded(pad: Node, site: Site) -> Site:
     inner = _before_padding(pad, site.index)
-    for axis, (low, high, gap) in enumerate(
-        zip(*map(pad.attrs.get, ("low", "high", "interior")), strict=True)
-    ):
-        if (low, high, gap) != (0, 0, 0):
-            site = site.within(inner[axis], pad.inputs[0].shape[axis])
-            site = site.where(k.below((site.index[axis] - low) % (gap + 1), 1))
+    for axis in _padded_axes(pad):
+        low, gap = pad.attrs["low"][axis], pad.attrs["interior"][axis]
+        site = site.within(inner[axis], pad.inputs[0].shape[axis])
+        site = site.where(k.below((site.index[axis] - low) % (gap + 1), 1))
     return site.at(inner)
 
 

@@ -18,7 +18,7 @@ from redkiln.compiler.templates.attention import Transform
 from redkiln.compiler.templates.gpu.gemv_operands import Staging
 from redkiln.compiler.templates.operands import Address, Operand, Result
 from redkiln.compiler.templates.rows import Reduction, RowWork
-from redkiln.compiler.templates.sites import Mask, Site, read, write
+from redkiln.compiler.templates.sites import Mask, Site, may_straddle, read, write
 from redkiln.core import dtypes, symbolic
 from redkiln.core.dtypes import DType
 from redkiln.core.symbolic import Dim, Shape
@@ -33,9 +33,9 @@ class Prologue(Operand):
         """It has `hazards` if the template rounds what it loads."""
         self.inliner, self.node, self.shape, self.hazards = inliner, node, node.shape, hazards
         source = inliner.plain_source(node)
-        storage = source and inliner.storage(source)
+        storage = inliner.storage(source) if source else None
         self.is_plain, self.is_constant = source is not None, inliner.is_constant(node)
-        self.dtype = storage.dtype if storage else node.dtype
+        self.dtype, self._storage = storage.dtype if storage else node.dtype, storage
 
     @property
     def has_windows(self) -> bool:  # type: ignore[override]
@@ -56,6 +56,12 @@ class Prologue(Operand):
         return Address(
             self.inliner.arguments.source(source, storage), storage.position(site.index), site.mask
         )
+
+    def is_whole_at(self, index: Shape, width: int) -> bool:
+        """A concat's part starts wherever the parts before it end."""
+        assert self._storage is not None
+        is_cut = any(may_straddle(*bound, width) for bound in self.inliner.paddings(self.node, index))
+        return not is_cut and self._storage.alignment % (width * self.dtype.itemsize) == 0
 
 
 class Weight(Operand):

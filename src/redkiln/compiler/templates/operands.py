@@ -31,11 +31,15 @@ class Indexed(ABC):
     def offsets(self, index: Shape) -> list[Dim]:
         """The offsets in memory that an access at `index` touches. This emits no code."""
 
-    def _probe(self, axis: int, width: int) -> list[Dim]:
+    def vector_along(self, axis: int, width: int) -> Shape:
+        """The index of any one of them."""
         extents = (*self.shape[:axis], symbolic.ceildiv(self.shape[axis], width), *self.shape[axis + 1 :])
         index = [symbolic.index_var(f"p{place}", extent) for place, extent in enumerate(extents)]
         index[axis] = index[axis] * width + element(width)
-        return self.offsets(tuple(index))
+        return tuple(index)
+
+    def _probe(self, axis: int, width: int) -> list[Dim]:
+        return self.offsets(self.vector_along(axis, width))
 
     def runs_along(self, axis: int, width: int = 2) -> bool:
         """Whether vectors of `width` along `axis` are neighbours in memory."""
@@ -66,6 +70,10 @@ class Operand(Indexed):
     def address(self, site: Site) -> Address:
         """Where a plain operand's elements lie."""
         raise NotImplementedError
+
+    def is_whole_at(self, index: Shape, width: int) -> bool:
+        """Whether a plain vector's `address` has one mask for all of it, and an array that is aligned to it."""
+        return True
 
     def packed(self, packing: Packing, shape: Shape) -> Operand | None:
         """A weight, rearranged once when the plan is loaded; None for any other operand."""
@@ -137,6 +145,9 @@ class OperandView(Operand):
 
     def address(self, site: Site) -> Address:
         return self.inner.address(self._site(site))
+
+    def is_whole_at(self, index: Shape, width: int) -> bool:
+        return self.inner.is_whole_at(self.locate(*index)[0], width)
 
 
 class ResultView(Result):

@@ -101,12 +101,17 @@ def start_of(position: Dim, width: int) -> Dim | None:
     return None if varies(start, width) else start
 
 
+def may_straddle(position: Dim, extent: Dim, width: int) -> bool:
+    """Whether a vector can lie partly within `0 <= position < extent`."""
+    if (start := start_of(position, width)) is None:
+        return varies(position, width)
+    return bool(symbolic.alignment(start) % width or symbolic.alignment(extent) % width)
+
+
 def inside(position: Dim, extent: Dim, width: int) -> Mask:
     """`0 <= position < extent`, as one bool if the whole vector is on one side."""
     start = start_of(position, width)
-    if start is not None and symbolic.alignment(start) % width == symbolic.alignment(extent) % width == 0:
-        return k.within(start, extent)
-    return k.within(position, extent)
+    return k.within(position if start is None or may_straddle(position, extent, width) else start, extent)
 
 
 def clamped(position: Dim, extent: Dim) -> Dim:

@@ -42,6 +42,7 @@ class TileSource:
             and self.is_raw
             and self.across == self.transposed
             and operand.runs_along(1 if self.across else 2, self.width)
+            and operand.is_whole_at(operand.vector_along(1 if self.across else 2, self.width), self.width)
         )
         self.pad = _padding(engine, target)
         self._period = target.channel_period
