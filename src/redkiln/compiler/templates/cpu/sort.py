@@ -50,8 +50,8 @@ class CpuSort(Itemwise):
                 _insertion_sort(entries, source, held, count)
             else:
                 source, target = _radix_sort(entries, source, target, held)
-            if held >= count:
-                held, bound = count, entries.key(source + count - 1)
+            if held >= count:  # That may be 0, if the data decide it.
+                held, bound = count, entries.key(source + compute(symbolic.maximum(self.count, 1)) - 1)
         # The greatest key is below no bound, so those that have it are taken now, as they come.
         place = zero
         while held < count:
