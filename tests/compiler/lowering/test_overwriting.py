@@ -127,3 +127,17 @@ def test_appending_a_states_own_row_shares_no_kernel_with_appending_anothers():
     state["a"], state["b"] = a, b
     program.run({}, state=state)
     np.testing.assert_array_equal(state["b"], np.concatenate([b, -a[-1:]]))
+
+
+def test_an_update_that_two_states_take_stays_in_its_own():
+    model = parse(
+        """(float[6,4] a, float[6,4] b, int64[1,1] i, float[1,4] row) => (float[6,4] c, float[6,4] d) {
+            c = ScatterND(a, i, row)
+            d = Identity(c)
+        }"""
+    )
+    program, rows = redkiln.compile(model, "cpu", state={"c": "a", "d": "b"}), noise(6, 4)
+    state = program.new_state()
+    for i in range(6):
+        program.run({"i": np.array([[i]]), "row": rows[i : i + 1]}, state=state)
+    np.testing.assert_array_equal([state["a"], state["b"]], [rows, rows])

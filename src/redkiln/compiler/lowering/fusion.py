@@ -76,9 +76,7 @@ class Fusion:
         self.predicates = predicates_of(order, self._outputs)  # All members of a group have the same.
         for node in order:
             self._place(node)
-        # An update lies in one place only, so it serves one output, and is copied to any other.
-        names = [*graph.outputs, *graph.aliases]
-        self.output_of = {graph.outputs[name]: name for name in names if graph.outputs[name] in self.updates}
+        self.output_of = overwriting.served_outputs(graph, self.updates)
         for name, node in graph.outputs.items():
             is_there = self.output_of.get(node) == name or node is graph.inputs.get(
                 graph.aliases.get(name, "")

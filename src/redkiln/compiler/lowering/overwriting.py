@@ -27,6 +27,22 @@ def _is_writable(x: Node) -> bool:
     return x.op is UPDATE or (x.op is INPUT and x.attrs["name"] in x.graph.aliases.values())
 
 
+def served_outputs(graph: Graph, updates: Collection[Node]) -> dict[Node, str]:
+    """An update lies in one place only, so it serves one output, and is copied to any other.
+
+    That place may be an input's, which only that input's alias can take.
+    """
+
+    def origin(x: Node) -> Node:
+        while x.op is UPDATE:
+            x = target_of(x)
+        return x
+
+    own = (y for y, name in graph.aliases.items() if origin(graph.outputs[y]) is graph.inputs.get(name))
+    names = [*graph.outputs, *graph.aliases, *own]  # The last one counts.
+    return {graph.outputs[name]: name for name in names if graph.outputs[name] in updates}
+
+
 def reads_before_overwriting(node: Node, users: Users) -> bool:
     """Whether it takes a small part of a tensor that an update wants. Left inline, it would be read too late."""
     if node.op not in (GATHER, SLICE):
