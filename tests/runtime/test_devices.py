@@ -131,6 +131,7 @@ def test_auto_takes_the_strongest_usable_gpu_and_opens_no_other(libraries, radeo
         (100301, "10.3.0", True), (110003, "11.0.0", True), (110501, "11.0.0", True), (110504, "11.5.0", True),
         (90012, "9.0.0", True), (100100, "10.3.0", False), (100102, "10.3.0", False), (110000, "11.5.0", False),
         (110700, "11.0.0", False), (90000, "9.0.6", False), (90010, "9.0.8", False), (80003, "9.0.0", False),
+        (110002, "11.0.0", True), (110002, "11.0.3", False),
     ],
 )  # fmt: skip
 def test_a_gpu_that_poses_as_one_whose_code_it_cannot_run_is_refused(

@@ -16,6 +16,7 @@ _GFX10 = AmdIsa(0x31016000, row_xor=True)
 _GFX12 = AmdIsa(0x31004000, row_xor=True, mixed_sign_dot=True)
 # LLVM 22 is the first to use halves of registers, which gave AMD's Triton team wrong results on real cards.
 _GFX11 = _GFX12._replace(pair_hazard=True, faulty_features=("real-true16",))
+_FIRST_GFX11 = _GFX11._replace(start_hazard=True)
 _CDNA = _GFX9._replace(wide_store_hazard=True)
 # `v_pk_fma_f32` sometimes drops a term where it spreads an operand's high half, as AMD's rocMLIR team found.
 _GFX950 = _CDNA._replace(faulty_features=("packed-fp32-ops",))
@@ -115,10 +116,10 @@ CHIPS = [
     _amd("1034", "rdna2", 16, Rates(2700, 3.15, 140, 16, 450, 256, 128, 64)),
     _amd("1035", "rdna2", 12, Rates(2200, 3.15, 70, 2, 600, 256, 128, 64)),
     _amd("1036", "rdna2", 2, Rates(2200, 3.15, 60, 0, 60, 256, 128, 64)),
-    _amd("1100", "rdna3", 96, Rates(2500, 2.82, 732, 96, 4240, 256, 256, 128), **_LARGE_FILE),
+    _amd("1100", "rdna3", 96, Rates(2500, 2.82, 732, 96, 4240, 256, 256, 128), **_LARGE_FILE, isa=_FIRST_GFX11),
     _amd("1101", "rdna3", 60, Rates(2400, 2.82, 480, 64, 2700, 256, 256, 128), **_LARGE_FILE),
     _amd("1151", "rdna3", 40, Rates(2800, 1.75, 215, 32, 1130, 256, 256, 128), **_LARGE_FILE),
-    _amd("1102", "rdna3", 32, Rates(2650, 2.82, 250, 32, 1400, 256, 256, 128)),
+    _amd("1102", "rdna3", 32, Rates(2650, 2.82, 250, 32, 1400, 256, 256, 128), isa=_FIRST_GFX11),
     _amd("1103", "rdna3", 12, Rates(2700, 1.75, 75, 2, 1000, 256, 256, 128)),
     _amd("1150", "rdna3", 16, Rates(2900, 1.75, 77, 2, 1497, 256, 256, 128)),
     _amd("1152", "rdna3", 8, Rates(2900, 1.75, 96, 1, 849, 256, 256, 128)),

@@ -15,6 +15,7 @@ class AmdIsa(NamedTuple):
     barrier_passes_stores: bool = False  # A wave passes a barrier with its stores under way.
     wide_store_hazard: bool = False  # The next instruction must not overwrite what a wide store reads.
     pair_hazard: bool = False  # Some paired instructions (VOPD) do not wait for an operand.
+    start_hazard: bool = False  # A wave must start with at least 16 scalar registers set.
     faulty_features: tuple[str, ...] = ()  # LLVM's names for what must not be used
 
 

@@ -28,6 +28,7 @@ def can_pose(chip: str, posed: str) -> bool:
         real.family == other.family
         and _revision(chip) >= _revision(posed)  # gfx115x has scalar floats, which gfx110x lacks.
         and other.dot_types <= real.dot_types
+        and other.isa.start_hazard >= real.isa.start_hazard
     )
 
 
