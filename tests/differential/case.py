@@ -98,6 +98,7 @@ class Case:
     precision: str
     has_specials: bool = False  # Its inputs hold infinities, NaN and zeros of both signs.
     has_random_configs: bool = False
+    seems_large: bool = False  # to the compiler, whose thresholds are lowered
     nodes: list = field(default_factory=list)
     tensors: dict = field(default_factory=dict)
     constants: set = field(default_factory=set)
@@ -289,7 +290,7 @@ class Case:
                     yield from lines(body.node, indent + "    ")
 
         inputs = [f"{x.name} = input({x.dims}, {x.dtype})" for x in self.model()[1]]
-        options = f"precision={self.precision}, random configs: {self.has_random_configs}"
+        options = f"precision={self.precision}, random configs: {self.has_random_configs}, large: {self.seems_large}"
         return "\n".join(
             [*inputs, *lines(self.live_nodes()), f"return {', '.join(self.outputs)}  # {options}"]
         )

@@ -13,6 +13,7 @@ import numpy as np
 from differential.aliasing import run_with_state, state_of
 from differential.case import reads
 from differential.generator import generate
+from differential.thresholds import as_if_large
 from differential.truth import truth_of
 from random_configs import RandomConfigs, compile_with
 
@@ -23,20 +24,25 @@ from redkiln.errors import PrecisionError
 
 def find_fault(case, device):
     """None, or what went wrong. The first line of it tells one kind of fault from another."""
-    proto, options = case.model()[0], {"precision": case.precision}
     try:
-        if case.origins:  # The fuzzer's tensors are too small to be worth writing in place.
-            with mock.patch.object(updates, "_SMALL", 0):
-                return _run(case, redkiln.compile(proto, device, state=state_of(case) or None, **options))
-        if case.has_random_configs:
-            with contextlib.suppress(PrecisionError):  # Such a Program cannot widen, so the usual one must.
-                return _run(case, compile_with(RandomConfigs(case.seed), proto, device, **options))
-        return _run(case, redkiln.compile(proto, device, **options))
+        with as_if_large(case.seed) if case.seems_large else contextlib.nullcontext():
+            return _compile_and_run(case, device)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)[-4:]
         return (
             f"{type(error).__name__} in {frames[-1].name}\n{error}\n{''.join(traceback.format_list(frames))}"
         )
+
+
+def _compile_and_run(case, device):
+    proto, options = case.model()[0], {"precision": case.precision}
+    if case.origins:  # The fuzzer's tensors are too small to be worth writing in place.
+        with mock.patch.object(updates, "_SMALL", 0):
+            return _run(case, redkiln.compile(proto, device, state=state_of(case) or None, **options))
+    if case.has_random_configs:
+        with contextlib.suppress(PrecisionError):  # Such a Program cannot widen, so the usual one must.
+            return _run(case, compile_with(RandomConfigs(case.seed), proto, device, **options))
+    return _run(case, redkiln.compile(proto, device, **options))
 
 
 def _run(case, program):

@@ -16,6 +16,7 @@ def generate(seed):
     float_type, precision = chance.choices(kinds, [13, 3, 3, 1])[0]
     c = Case(seed, chance.choice([1, 1, 3]), np.dtype(float_type), precision)
     c.has_specials, c.has_random_configs = chance.random() < 0.25, chance.random() < 0.5
+    c.seems_large = random.Random(f"size {seed}").random() < 0.5
     pool, history = [_first_input(c)], []
     wanted, steps = c.random.randint(3, 12), STEPS
     if c.random.random() < 0.5:  # With only a few kinds of step, those meet each other far more often.
