@@ -1,6 +1,7 @@
 """What the code for other machines looks like, read with LLVM's and NVIDIA's own tools."""
 
 import dataclasses
+import itertools
 import re
 from collections import Counter
 
@@ -183,11 +184,19 @@ def test_a_barrier_waits_for_buffers_only_after_a_store_to_one(chip):
 
 @pytest.mark.ci
 @pytest.mark.parametrize("backend", ["llvm", "cpp"])
-@pytest.mark.parametrize("chip", ["gfx900", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"])
-def test_one_threads_fence_publishes_the_stores_of_every_wave(chip, backend):
+@pytest.mark.parametrize(
+    "chip, in_cu_mode",
+    [
+        *((x, False) for x in ("gfx900", "gfx90a", "gfx942")),
+        *itertools.product(("gfx1030", "gfx1100", "gfx1201"), (False, True)),
+    ],
+)
+def test_one_threads_fence_publishes_the_stores_of_every_wave(chip, in_cu_mode, backend):
     """The sequences are those of the memory model in LLVM's AMDGPU guide. No emulator can tell them apart."""
 
     def body(parts, arrivals):
+        if in_cu_mode:
+            k.cu_mode()
         parts[k.thread_id()] = 1.0
         k.barrier()
         if k.thread_id() == 0:

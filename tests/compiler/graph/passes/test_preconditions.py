@@ -29,3 +29,9 @@ def test_the_inverse_of_a_constant_whose_determinant_underflows():
     m = Model()
     inverse = m.Inverse(np.eye(128) / 1000, domain="com.microsoft")
     check(m.proto(m.Add(m.input(128, 128), inverse)), m.feed, "cpu")
+
+
+def test_many_tiny_matrices_take_no_block_each():
+    m = Model()
+    program = check(m.proto(m.MatMul(m.input(2803, 3, 5), m.input(2803, 5, 2))), m.feed, "sim:gfx1100")
+    assert [launch.template for launch in program.kernels] == ["elementwise"]

@@ -15,7 +15,7 @@ from redkiln.core.symbolic import minimum, product
 from redkiln.core.window import Window
 
 _LARGE_WINDOW = 32  # taps, which threads had better share
-_SHORT_SUM, _MANY_RESULTS = 4, 16384
+_SHORT_SUM, _TINY_SIDE, _MANY_RESULTS = 4, 8, 16384
 
 
 def simplify_contractions(graph: Graph) -> None:
@@ -57,9 +57,15 @@ def _outweighs_image(node: Node) -> bool:
 
 
 def _maps_points(node: Node) -> bool:
-    """As an affine map does. So short a sum is not worth a CPU's tiles, and elementwise it fuses."""
-    depth, results = node.inputs[0].shape[-1], node.graph.env.example(product(node.shape))
-    return node.graph.for_cpu and isinstance(depth, int) and depth <= _SHORT_SUM and results >= _MANY_RESULTS
+    """As an affine map does. So short a sum is not worth a CPU's tiles, and elementwise it fuses.
+
+    A GPU would spend a whole block on each of many tiny matrices.
+    """
+    depth, example = node.inputs[0].shape[-1], node.graph.env.example
+    if not isinstance(depth, int) or example(product(node.shape)) < _MANY_RESULTS:
+        return False
+    is_tiny = depth <= _TINY_SIDE and example(product(node.shape[-2:])) <= _TINY_SIDE**2
+    return is_tiny or (node.graph.for_cpu and depth <= _SHORT_SUM)
 
 
 def _by_elements(node: Node, left: Node, right: Node) -> Node:

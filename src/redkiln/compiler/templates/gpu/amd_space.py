@@ -89,7 +89,6 @@ class AmdMatmulSpace(MatmulSpace):
     def switches(self, t: Table) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """For each field that the cost model cannot weigh: where it may be 1, and where it is unless tuned."""
         everywhere, steps = np.ones(len(t), bool), self.steps(t)
-        # A split_k relies on each wave's stores being done at a barrier, which only WGP mode promises.
         cu_mode = (t.split_k == 1) & self.target.wgp
         is_crowded = self.a.crowds_channels or (self.b.crowds_channels and not self.can_pad)
         stagger = (steps >= 8) & (isinstance(self.depth, int) and (is_crowded or self.can_pad))
